@@ -1,0 +1,1 @@
+//! Overlay's agent: links, flows, nodes and onramps.

@@ -1,0 +1,1 @@
+//! Overlay's controller: replicated intent, the CA and route distribution.

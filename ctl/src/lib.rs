@@ -1,0 +1,1 @@
+//! Overlay's command line.

@@ -1,0 +1,13 @@
+//! Identity, TLS and dialling for Overlay.
+
+pub mod frame;
+pub mod grpc;
+mod identity;
+mod profile;
+pub mod tcp;
+pub mod tls;
+mod trust;
+
+pub use identity::{Identity, Peer, Role, pem};
+pub use profile::Profile;
+pub use trust::Expect;
