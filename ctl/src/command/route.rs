@@ -1,0 +1,117 @@
+//! `overlayctl route`.
+
+use overlay_proto::{
+    Pattern, Scope,
+    wire::{AddRoute, RemoveRoute, RouteInfo, change_request::Change},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    Global,
+    admin::Admin,
+    change::{self, text_or_empty},
+    duration::Lifetime,
+    output::{self, Listed, label, present, time},
+};
+
+/// Add static routes, and read agents' tables
+#[derive(clap::Subcommand)]
+#[command(after_help = "Examples:
+  overlayctl route add '*.plant.example' --on vendor.example --via backup.example
+  overlayctl route list --on vendor.example")]
+pub enum Command {
+    /// Add a static route, which wins over learned ones for the same pattern
+    #[command(after_help = "Examples:
+  overlayctl route add '*.plant.example' --on vendor.example --via backup.example --expires 2h")]
+    Add {
+        /// A scope, '*.suffix' or '*'
+        pattern: Pattern,
+        /// The agent that gets the route
+        #[arg(long, value_name = "AGENT")]
+        on: Scope,
+        /// The neighbour that it leads to
+        #[arg(long, value_name = "AGENT")]
+        via: Scope,
+        /// Ranks it among the pattern's static routes
+        #[arg(long, value_name = "N")]
+        cost: Option<u32>,
+        /// How long the route lasts
+        #[arg(long, value_name = "DURATION", default_value = "never")]
+        expires: Lifetime,
+    },
+    /// Remove a static route
+    #[command(after_help = "Examples:
+  overlayctl route remove '*.plant.example' --on vendor.example")]
+    Remove {
+        /// The route's pattern
+        pattern: Pattern,
+        /// The agent that has the route
+        #[arg(long, value_name = "AGENT")]
+        on: Scope,
+        /// Only the route through this neighbour
+        #[arg(long, value_name = "AGENT")]
+        via: Option<Scope>,
+    },
+    /// List every owned pattern and static route, or one agent's table
+    #[command(after_help = "Examples:
+  overlayctl route list
+  overlayctl route list --on cloud.example --json")]
+    List {
+        /// Show this agent's table, with each pattern's best candidate first
+        #[arg(long, value_name = "AGENT")]
+        on: Option<Scope>,
+    },
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> anyhow::Result<()> {
+        let change = match self {
+            Self::Add { pattern, on, via, cost, expires } => Change::AddRoute(AddRoute {
+                pattern: pattern.to_string(),
+                on: on.to_string(),
+                via: via.to_string(),
+                cost,
+                lifetime_ms: expires.millis,
+            }),
+            Self::Remove { pattern, on, via } => Change::RemoveRoute(RemoveRoute {
+                pattern: pattern.to_string(),
+                on: on.to_string(),
+                via: text_or_empty(via),
+            }),
+            Self::List { on } => {
+                return output::list(&Admin::connect(global).await?.routes(on.as_ref()).await?, global.json);
+            }
+        };
+        change::make(global, change, false).await?.report(global)
+    }
+}
+
+impl Listed for RouteInfo {
+    const PLURAL: &str = "routes";
+    const COLUMNS: &[&str] = &["ON", "PATTERN", "KIND", "VIA", "COST", "PATH", "EXPIRES"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.on.clone(),
+            self.pattern.clone(),
+            label(self.kind().as_str_name()) + if self.down { " (down)" } else { "" },
+            self.via.clone(),
+            self.cost.to_string(),
+            self.path.join(" > "),
+            time(self.expires_at).unwrap_or_default(),
+        ]
+    }
+
+    fn json(&self) -> Value {
+        json!({
+            "on": present(&self.on),
+            "pattern": self.pattern,
+            "kind": label(self.kind().as_str_name()),
+            "via": present(&self.via),
+            "cost": self.cost,
+            "path": self.path,
+            "down": self.down,
+            "expires_at": time(self.expires_at),
+        })
+    }
+}
