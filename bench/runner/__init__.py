@@ -1,0 +1,1 @@
+"""The benchmark runner. Each measurement is a row in `rows.py`."""

@@ -1,0 +1,120 @@
+"""Chains of three haproxy, nginx or NATS nodes, with the agents' TLS: mutual, 1.3, P-256 and AES-128-GCM."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from .lab import Lab, Process, run
+from .servers import HOST, Entrance, iperf_port, node_threads, start_nginx, web_port
+
+SUITE = "TLS_AES_128_GCM_SHA256"
+
+
+@dataclass(frozen=True)
+class Certificates:
+    ca: Path
+    # A certificate and its key, which all nodes share.
+    node: Path
+
+
+def certificates(lab: Lab) -> Certificates:
+    ca, ca_key, node, node_key = (lab.path(name) for name in ("ca.pem", "ca.key", "node.pem", "node.key"))
+    new = ("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes")
+    run(*new, "-subj", "/CN=ca", "-keyout", ca_key, "-out", ca)
+    leaf = ("-addext", f"subjectAltName=DNS:node,IP:{HOST}", "-addext", "basicConstraints=CA:FALSE")
+    run(*new, *leaf, "-subj", "/CN=node", "-CA", ca, "-CAkey", ca_key, "-keyout", node_key, "-out", node)
+    node.write_text(node.read_text() + node_key.read_text())
+    return Certificates(ca, node)
+
+
+@dataclass(frozen=True)
+class Haproxy:
+    bulk: Entrance
+    forwarded: Entrance
+
+
+def haproxy(lab: Lab) -> Haproxy:
+    files = lab.shared(certificates)
+    tls = f"ssl crt {files.node} ca-file {files.ca} verify required ssl-min-ver TLSv1.3 ciphersuites {SUITE}"
+    onward = [lab.shared(iperf_port), lab.shared(web_port)]
+    for letter in "CBA":
+        ports = [lab.port() for _ in onward]
+        config = f"""
+            global
+                nbthread {node_threads()}
+                maxconn 2048
+                tune.bufsize 262144
+            defaults
+                mode tcp
+                timeout connect 5s
+                timeout client 60s
+                timeout server 60s
+        """
+        for port, target in zip(ports, onward, strict=True):
+            config += f"""
+                listen port{port}
+                    bind {HOST}:{port} {"" if letter == "A" else tls}
+                    server next {HOST}:{target} {"" if letter == "C" else tls}
+            """
+        file = lab.write("haproxy.cfg", config + "\n")
+        lab.start(f"haproxy {letter}", "haproxy", "-db", "-f", file, port=ports[-1])
+        onward = ports
+    return Haproxy(*map(Entrance, onward))
+
+
+def nginx(lab: Lab) -> Entrance:
+    files = lab.shared(certificates)
+    onward = lab.shared(web_port)
+    for letter in "CBA":
+        port = lab.port()
+        http = f"""
+            upstream node {{ server {HOST}:{onward}; keepalive 128; keepalive_requests 1000000000; }}
+            server {{
+                listen {HOST}:{port} backlog=4096 {"" if letter == "A" else "ssl"};
+                ssl_protocols TLSv1.3;
+                ssl_conf_command Ciphersuites {SUITE};
+                ssl_certificate {files.node};
+                ssl_certificate_key {files.node};
+                ssl_client_certificate {files.ca};
+                ssl_verify_client {"off" if letter == "A" else "on"};
+                location / {{
+                    proxy_pass {"http" if letter == "C" else "https"}://node;
+                    proxy_http_version 1.1;
+                    proxy_set_header Connection "";
+                    proxy_buffering off;
+                    proxy_buffer_size 256k;
+                    proxy_buffers 4 256k;
+                    proxy_ssl_protocols TLSv1.3;
+                    proxy_ssl_certificate {files.node};
+                    proxy_ssl_certificate_key {files.node};
+                    proxy_ssl_trusted_certificate {files.ca};
+                    proxy_ssl_verify on;
+                }}
+            }}
+        """
+        start_nginx(lab, f"nginx {letter}", port, http)
+        onward = port
+    return Entrance(onward)
+
+
+@dataclass(frozen=True)
+class Nats:
+    nodes: list[Process]
+    first: Entrance
+    last: Entrance
+
+
+def nats(lab: Lab) -> Nats:
+    """A and C are leaf nodes of B."""
+    files = lab.shared(certificates)
+    tls = f'cert_file: "{files.node}", key_file: "{files.node}", ca_file: "{files.ca}"'
+    hub = lab.port()
+    ports = {letter: lab.port() for letter in "BCA"}
+    nodes = []
+    for letter, port in ports.items():
+        if letter == "B":
+            leaves = f'listen: "{HOST}:{hub}", tls {{ {tls}, verify: true }}'
+        else:
+            leaves = f'remotes: [{{ url: "tls://{HOST}:{hub}", tls {{ {tls} }} }}]'
+        config = lab.write("nats.conf", f'server_name: {letter}\nlisten: "{HOST}:{port}"\nleafnodes {{ {leaves} }}\n')
+        nodes.append(lab.start(f"nats {letter}", "nats-server", "-c", config, port=port))
+    return Nats(nodes, Entrance(ports["A"]), Entrance(ports["C"]))

@@ -1,0 +1,135 @@
+"""What is measured, beside which peer, and against which target."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import overlay, peers
+from .lab import LOOPBACK_MTU, Lab
+from .load import iperf_gbits, nats_messages, wrk
+from .servers import PAGES, Entrance
+
+# How long nodes are left alone before their memory counts as at rest.
+REST_SECONDS = 5
+
+Measure = Callable[[Lab], float]
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    unit: str
+    ours: Measure
+    theirs: Measure
+    # The peer's program.
+    peer: str
+    # The programs that make the load.
+    tools: tuple[str, ...] = ("wrk",)
+    # For the ratio of our figure to the peer's.
+    target: float | None = None
+    lower_is_better: bool = False
+    mtu: int = LOOPBACK_MTU
+    # Whether further runs would measure the same thing again.
+    repeats: bool = True
+
+
+Load = Callable[[Lab, Entrance], float]
+
+
+def bulk(name: str, title: str, target: float, mtu: int) -> Row:
+    return Row(
+        name,
+        title,
+        "Gbit/s",
+        lambda lab: iperf_gbits(lab, lab.shared(overlay.chain).bulk),
+        lambda lab: iperf_gbits(lab, lab.shared(peers.haproxy).bulk),
+        "haproxy",
+        tools=("iperf3",),
+        target=target,
+        mtu=mtu,
+    )
+
+
+def forwarded(name: str, title: str, unit: str, load: Load, target: float | None = None) -> Row:
+    return Row(
+        name,
+        title,
+        unit,
+        lambda lab: load(lab, lab.shared(overlay.chain).forwarded),
+        lambda lab: load(lab, lab.shared(peers.haproxy).forwarded),
+        "haproxy",
+        target=target,
+        lower_is_better=load is latency,
+    )
+
+
+def onramp(name: str, title: str, unit: str, load: Load, target: float | None = None) -> Row:
+    return Row(
+        name,
+        title,
+        unit,
+        lambda lab: load(lab, lab.shared(overlay.chain).onramp),
+        lambda lab: load(lab, lab.shared(peers.nginx)),
+        "nginx",
+        target=target,
+        lower_is_better=load is latency,
+    )
+
+
+def requests(lab: Lab, entrance: Entrance) -> float:
+    return wrk(lab, entrance).per_second
+
+
+def connections(lab: Lab, entrance: Entrance) -> float:
+    return wrk(lab, entrance, reuse=False).per_second
+
+
+def latency(lab: Lab, entrance: Entrance) -> float:
+    return wrk(lab, entrance, connections=1).median_us
+
+
+def large_responses(lab: Lab, entrance: Entrance) -> float:
+    return wrk(lab, entrance, page="/large").per_second * len(PAGES["/large"]) * 8 / 1e9
+
+
+def agent_memory(lab: Lab) -> float:
+    """These agents carried the earlier rows too. The traffic here makes the row mean something on its own."""
+    chain = lab.shared(overlay.chain)
+    iperf_gbits(lab, chain.bulk)
+    wrk(lab, chain.forwarded)
+    wrk(lab, chain.onramp)
+    time.sleep(REST_SECONDS)
+    return max(agent.resident_mib() for agent in chain.agents)
+
+
+def nats_memory(lab: Lab) -> float:
+    chain = lab.shared(peers.nats)
+    nats_messages(lab, chain.first, chain.last)
+    time.sleep(REST_SECONDS)
+    return max(node.resident_mib() for node in chain.nodes)
+
+
+ROWS = [
+    bulk("bulk", "bulk TCP, loopback MTU", target=1.25, mtu=LOOPBACK_MTU),
+    bulk("bulk-1500", "bulk TCP, MTU 1500", target=0.7, mtu=1500),
+    forwarded("forward", "HTTP through a forwarded port, 64 connections", "req/s", requests, target=1.5),
+    onramp("onramp", "HTTP onramp, 64 connections", "req/s", requests, target=1.5),
+    forwarded("forward-connect", "new connections through a forwarded port", "conn/s", connections),
+    onramp("onramp-connect", "new connections at the HTTP onramp", "conn/s", connections),
+    forwarded("forward-latency", "median latency of one connection through a forwarded port", "µs", latency),
+    onramp("onramp-latency", "median latency of one connection at the HTTP onramp", "µs", latency),
+    onramp("onramp-large", "1 MiB responses at the HTTP onramp, 64 connections", "Gbit/s", large_responses),
+    Row(
+        "memory",
+        "resident memory of the largest node, at rest after traffic",
+        "MiB",
+        agent_memory,
+        nats_memory,
+        "nats-server",
+        tools=("iperf3", "wrk"),
+        target=1,
+        lower_is_better=True,
+        repeats=False,
+    ),
+]
