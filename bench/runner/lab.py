@@ -113,6 +113,8 @@ class Lab:
     def start(self, name: str, *command: str | Path, port: int) -> Process:
         """Starts a server, and returns once it listens on `port`."""
         log = self.path(f"{name}.log")
+        # The kernel ends the server if the runner is killed before it can.
+        command = ("setpriv", "--pdeathsig", "TERM", *command)
         with log.open("wb") as output:
             handle = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True

@@ -10,6 +10,7 @@ from .rows import Measure, Row
 
 # The resolution of the kernel's accounting, below which a process counts as idle.
 IDLE_CPU_SECONDS = 0.02
+WARM_UP_SECONDS = 1
 
 
 @dataclass
@@ -24,6 +25,14 @@ class Side:
     @property
     def median(self) -> float | None:
         return statistics.median(self.runs) if self.runs and not self.error else None
+
+    def warm_up(self, lab: Lab) -> None:
+        """Starts the chain, and fills its pools of connections and TLS sessions."""
+        seconds, lab.seconds = lab.seconds, WARM_UP_SECONDS
+        self.run(lab)
+        lab.seconds = seconds
+        self.runs.clear()
+        self.cpu_seconds.clear()
 
     def run(self, lab: Lab) -> None:
         before = lab.cpu_seconds()
@@ -96,6 +105,9 @@ def measure(lab: Lab, row: Row, runs: int, only_overlay: bool, verbose: bool) ->
     lab.set_mtu(row.mtu)
     result = Result(row, Side("overlay", row.ours), Side(row.peer, row.theirs))
     sides = [result.ours] if only_overlay else [result.ours, result.theirs]
+    if row.repeats:
+        for side in sides:
+            side.warm_up(lab)
     for _ in range(runs if row.repeats else 1):
         for side in sides:
             if not side.error:
