@@ -1,1 +1,18 @@
 //! Overlay's controller: replicated intent, the CA and route distribution.
+//!
+//! `api` turns calls into commands, `raft` commits them to `intent`, `routing` turns intent into each agent's view,
+//! and `distribution` gets the views to the agents.
+
+mod api;
+mod authority;
+mod controller;
+mod distribution;
+mod folder;
+mod intent;
+mod limits;
+mod metrics;
+mod network;
+mod raft;
+mod routing;
+
+pub use controller::{Controller, Options};

@@ -1,0 +1,11 @@
+//! The gRPC services, and the listener that serves them.
+
+mod admin;
+mod announcement;
+mod control;
+mod enrolment;
+mod listener;
+mod lists;
+mod requests;
+
+pub use listener::serve;

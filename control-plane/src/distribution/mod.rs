@@ -1,0 +1,10 @@
+//! Gets each connected agent its view, and keeps what agents report.
+
+mod reflector;
+mod session;
+mod sessions;
+mod update;
+
+pub use reflector::{Mark, Reflector};
+pub use session::Session;
+pub use sessions::Sessions;

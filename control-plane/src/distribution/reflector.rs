@@ -1,0 +1,166 @@
+//! Runs the router in rounds, off the async thread, and hands each changed view to its agent's stream.
+//!
+//! A round takes in everything that happened before it began, so a burst of changes costs few rounds.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use overlay_proto::{Endpoint, Scope};
+use parking_lot::Mutex;
+use prometheus::Histogram;
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, timeout_at},
+};
+
+use super::{Session, Sessions, update::Edition};
+use crate::{
+    raft::Replica,
+    routing::{Owners, Router},
+};
+
+/// Cheap to clone.
+#[derive(Clone, Default)]
+pub struct Round {
+    number: u64,
+    pub owners: Owners,
+    /// Of the enrolled agents.
+    pub editions: imbl::HashMap<Scope, Arc<Edition>>,
+}
+
+/// A point in time, to tell later which views have changed since.
+#[derive(Clone, Copy)]
+pub struct Mark(u64);
+
+/// The agents that do not have a change yet.
+#[derive(Default)]
+pub struct Laggards {
+    pub late: Vec<String>,
+    pub offline: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Reflector {
+    pub sessions: Sessions,
+    controllers: Mutex<Arc<[String]>>,
+    begun: AtomicU64,
+    wanted: Notify,
+    finished: watch::Sender<Round>,
+}
+
+impl Reflector {
+    /// Returns only on a fault.
+    pub async fn run(&self, replica: &Replica, computation: &Histogram) -> anyhow::Error {
+        let (mut router, mut intents) = (Router::default(), replica.subscribe());
+        let mut controllers = Arc::default();
+        loop {
+            let number = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
+            let intent = intents.borrow_and_update().clone();
+            self.sessions.reconcile(|| replica.applied());
+            let (liveness, computation) = (self.sessions.liveness(), computation.clone());
+            let step = move || (computation.observe_closure_duration(|| router.step(intent, &liveness)), router);
+            let mut altered;
+            (altered, router) = match tokio::task::spawn_blocking(step).await {
+                Ok(stepped) => stepped,
+                Err(error) => return anyhow::Error::new(error).context("route computation failed"),
+            };
+            let mut editions = self.latest().editions;
+            if std::mem::replace(&mut controllers, self.controllers()) != controllers {
+                altered.splice(..0, editions.iter().map(|(name, old)| (name.clone(), Some(old.view.clone()))));
+            }
+            for (name, view) in &altered {
+                let edition = |view| Arc::new(Edition { version: number, view, controllers: controllers.clone() });
+                match view.clone().map(edition) {
+                    Some(edition) => editions.insert(name.clone(), edition),
+                    None => editions.remove(name),
+                };
+            }
+            self.finished.send_replace(Round { number, owners: router.owners().clone(), editions: editions.clone() });
+            for (name, _) in altered {
+                if let Some((session, edition)) = self.sessions.get(&name).zip(editions.get(&name)) {
+                    session.offer(edition);
+                }
+            }
+            tokio::select! {
+                () = self.wanted.notified() => {}
+                Ok(()) = intents.changed() => {}
+            }
+        }
+    }
+
+    pub fn controllers(&self) -> Arc<[String]> {
+        self.controllers.lock().clone()
+    }
+
+    pub fn set_controllers(&self, endpoints: &[Endpoint]) {
+        *self.controllers.lock() = endpoints.iter().map(Endpoint::to_string).collect();
+        self.refresh();
+    }
+
+    /// Asks for a round, after a change of liveness.
+    pub fn refresh(&self) {
+        self.wanted.notify_one();
+    }
+
+    pub fn latest(&self) -> Round {
+        self.finished.borrow().clone()
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark(self.begun.load(Ordering::SeqCst))
+    }
+
+    /// A round that began after this call.
+    pub async fn catch_up(&self) -> Round {
+        let Mark(begun) = self.mark();
+        self.refresh();
+        self.finished.subscribe().wait_for(|round| round.number > begun).await.expect("this holds the sender").clone()
+    }
+
+    /// Starts a newly admitted stream with its full view.
+    pub async fn welcome(&self, session: &Session) {
+        if let Some(edition) = self.catch_up().await.editions.get(&session.name) {
+            session.offer(edition);
+        }
+    }
+
+    /// Waits for the connected agents whose views changed after `since`.
+    pub async fn settle(&self, since: Mark, deadline: Instant) -> Laggards {
+        let round = self.catch_up().await;
+        let changed = round.editions.iter().filter(|(_, edition)| edition.version > since.0);
+        let versions = changed.map(|(name, edition)| (name.clone(), edition.version)).collect();
+        drop(round);
+        self.await_versions(versions, deadline).await
+    }
+
+    /// Waits until each agent has applied its version, if it is connected.
+    pub async fn await_versions(&self, mut versions: Vec<(Scope, u64)>, deadline: Instant) -> Laggards {
+        versions.sort();
+        let mut laggards = Laggards::default();
+        for (name, version) in versions {
+            match timeout_at(deadline, self.applies(&name, version)).await {
+                Ok(true) => {}
+                Ok(false) => laggards.offline.push(name.to_string()),
+                Err(_) => laggards.late.push(name.to_string()),
+            }
+        }
+        laggards
+    }
+
+    /// Follows the agent to a stream that replaces the one it had.
+    async fn applies(&self, name: &Scope, version: u64) -> bool {
+        let mut ended: Option<Arc<Session>> = None;
+        while let Some(session) = self.sessions.get(name) {
+            if ended.is_some_and(|ended| Arc::ptr_eq(&ended, &session)) {
+                break;
+            }
+            if session.applies(version).await {
+                return true;
+            }
+            ended = Some(session);
+        }
+        false
+    }
+}

@@ -1,0 +1,144 @@
+//! Computes every agent's view: a pure function of intent and liveness, with no I/O.
+//!
+//! A step costs one pass over the agents and links, plus work for what changed. Only agents with several links look at
+//! other agents' patterns or search the graph, and an announced scope concerns little more than its owner.
+
+mod adjacency;
+mod graph;
+mod nesting;
+mod ownership;
+mod policy;
+mod table;
+mod ways;
+
+use std::{collections::HashMap, hash::Hash, sync::Arc};
+
+use imbl::OrdMap;
+use overlay_proto::{Pattern, Scope, View};
+pub use ownership::Owners;
+
+use self::{
+    adjacency::Adjacency,
+    graph::{Down, Graph},
+    nesting::PatternSet,
+    ownership::Ownership,
+    policy::Policy,
+    table::{Basis, Table},
+    ways::Ways,
+};
+use crate::intent::Intent;
+
+/// What connected agents report, which no one stores.
+#[derive(Debug, Clone, Default)]
+pub struct Liveness {
+    /// The agents with a control stream, and its round trip in milliseconds.
+    pub online: HashMap<Scope, u32>,
+    /// The ends of the links that are reported down, in either order.
+    pub down: Vec<(Scope, Scope)>,
+}
+
+#[derive(Default)]
+struct Share {
+    view: View,
+    basis: Basis,
+    clients: PatternSet,
+}
+
+#[derive(Default)]
+pub struct Router {
+    intent: Intent,
+    ownership: Ownership,
+    graph: Graph,
+    down: Down,
+    /// Of the enrolled agents.
+    shares: HashMap<Scope, Share>,
+}
+
+impl Router {
+    pub fn owners(&self) -> &Owners {
+        &self.ownership.owners
+    }
+
+    /// Gives each view that changed, and `None` for an agent that no longer has one.
+    pub fn step(&mut self, intent: Intent, liveness: &Liveness) -> Vec<(Scope, Option<View>)> {
+        let touched = self.ownership.update(&changes(&self.intent.agents, &intent.agents));
+        let graph = Graph::of(&intent);
+        let down = liveness.down.iter().filter_map(|(a, b)| graph.id(a).zip(graph.id(b)));
+        let down: Down = down.flat_map(|(a, b)| [(a, b), (b, a)]).collect();
+        let rewired = graph != self.graph;
+        let paths_are_stale = rewired || down != self.down;
+        let Ownership { owners, index, .. } = &self.ownership;
+        let policy = Policy::new(&self.intent, &intent, owners, &touched.claims);
+        let mut adjacencies = Adjacency::of_all(&intent, liveness);
+
+        let gone = self.shares.extract_if(|name, _| graph.id(name).is_none());
+        let mut altered: Vec<_> = gone.map(|(name, _)| (name, None)).collect();
+        for (id, me) in graph.names.iter().enumerate() {
+            let (agent, adjacency) = (&intent.agents[me], adjacencies.remove(me).unwrap_or_default());
+            let Share { view, basis, clients } = self.shares.entry(me.clone()).or_default();
+            let afresh = std::mem::replace(basis, adjacency.basis(me, agent)) != *basis;
+            let table = Table { me, basis, owners, ways: Ways::new(&graph, &down, id) };
+
+            let mut patterns = table.concerns(&touched.index);
+            patterns.extend(touched.owned.get(me).into_iter().flatten().cloned());
+            if afresh || rewired {
+                patterns.extend(table.concerns(index));
+            }
+            if afresh {
+                patterns.extend(view.routes.keys().chain(basis.statics.keys()).chain(basis.claims.iter()).cloned());
+                patterns.extend(agent.scopes().cloned().map(Pattern::Exact).chain([Pattern::Any]));
+            }
+            patterns.sort_unstable();
+            patterns.dedup();
+            let mut changed = table.decide(patterns, view);
+            if changed || paths_are_stale {
+                changed |= table.find_paths(view, paths_are_stale);
+            }
+            changed |= policy.share(me, &basis.claims, clients, view, afresh);
+            changed |= replace_all(&mut view.neighbours, adjacency.neighbours);
+            if changed {
+                altered.push((me.clone(), Some(view.clone())));
+            }
+        }
+        (self.intent, self.graph, self.down) = (intent, graph, down);
+        altered
+    }
+}
+
+/// A record that was added, replaced or removed.
+struct Changed<K, V> {
+    key: K,
+    old: Option<Arc<V>>,
+    new: Option<Arc<V>>,
+}
+
+/// imbl 6.1's own `diff` can skip the entry that follows a shared subtree.
+fn changes<K: Ord + Clone, V>(old: &OrdMap<K, Arc<V>>, new: &OrdMap<K, Arc<V>>) -> Vec<Changed<K, V>> {
+    if old.ptr_eq(new) {
+        return Vec::new();
+    }
+    let replaced = new.iter().filter(|(key, value)| !old.get(*key).is_some_and(|old| Arc::ptr_eq(old, value)));
+    let keys = replaced.map(|(key, _)| key).chain(old.keys().filter(|key| !new.contains_key(*key)));
+    keys.map(|key| Changed { key: key.clone(), old: old.get(key).cloned(), new: new.get(key).cloned() }).collect()
+}
+
+/// Sets or removes an entry, and says whether that changed it. An untouched map stays shared with its copies.
+fn put<K: Hash + Eq + Clone, V: PartialEq + Clone>(map: &mut imbl::HashMap<K, V>, key: &K, value: Option<V>) -> bool {
+    if map.get(key) == value.as_ref() {
+        return false;
+    }
+    match value {
+        Some(value) => map.insert(key.clone(), value),
+        None => map.remove(key),
+    };
+    true
+}
+
+fn replace_all<K: Hash + Eq + Clone, V: PartialEq + Clone>(map: &mut imbl::HashMap<K, V>, new: HashMap<K, V>) -> bool {
+    let gone: Vec<_> = map.keys().filter(|key| !new.contains_key(key)).map(|key| (key.clone(), None)).collect();
+    let mut changed = false;
+    for (key, value) in gone.into_iter().chain(new.into_iter().map(|(key, value)| (key, Some(value)))) {
+        changed |= put(map, &key, value);
+    }
+    changed
+}

@@ -1,0 +1,69 @@
+//! A set of patterns that can list those inside another.
+
+use std::{cmp::Ordering, collections::BTreeSet};
+
+use overlay_proto::Pattern;
+
+/// Sorts by labels from the right, so that all a pattern covers comes straight after it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Nested(Pattern);
+
+impl Ord for Nested {
+    fn cmp(&self, other: &Self) -> Ordering {
+        use Pattern::{Any, Below, Exact};
+        match (&self.0, &other.0) {
+            (Any, Any) => Ordering::Equal,
+            (Any, _) => Ordering::Less,
+            (_, Any) => Ordering::Greater,
+            (Exact(a) | Below(a), Exact(b) | Below(b)) => {
+                let labels = a.as_str().as_bytes().rsplit(is_dot).cmp(b.as_str().as_bytes().rsplit(is_dot));
+                labels.then(matches!(self.0, Below(_)).cmp(&matches!(other.0, Below(_))))
+            }
+        }
+    }
+}
+
+fn is_dot(byte: &u8) -> bool {
+    *byte == b'.'
+}
+
+impl PartialOrd for Nested {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct PatternSet(BTreeSet<Nested>);
+
+impl PatternSet {
+    /// Says whether the pattern was in the set before.
+    pub fn set(&mut self, pattern: &Pattern, present: bool) -> bool {
+        let pattern = Nested(pattern.clone());
+        if present { !self.0.insert(pattern) } else { self.0.remove(&pattern) }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Pattern> {
+        self.0.iter().map(|nested| &nested.0)
+    }
+
+    /// The members that `outer` covers, itself included.
+    pub fn within<'a>(&'a self, outer: &'a Pattern) -> impl Iterator<Item = &'a Pattern> {
+        self.0.range(Nested(outer.clone())..).map(|nested| &nested.0).take_while(|inner| outer.covers(inner))
+    }
+
+    /// Whether some member covers `inner`.
+    pub fn covers(&self, inner: &Pattern) -> bool {
+        inner.clone().widening().any(|outer| self.0.contains(&Nested(outer)))
+    }
+
+    pub fn overlaps(&self, pattern: &Pattern) -> bool {
+        self.within(pattern).next().is_some() || self.covers(pattern)
+    }
+}
+
+impl FromIterator<Pattern> for PatternSet {
+    fn from_iter<I: IntoIterator<Item = Pattern>>(patterns: I) -> Self {
+        Self(patterns.into_iter().map(Nested).collect())
+    }
+}

@@ -1,0 +1,157 @@
+//! Which agents own each pattern, kept up to date from claims and announcements.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
+
+use overlay_proto::{Pattern, Scope};
+
+use super::{Changed, nesting::PatternSet};
+use crate::intent::Agent;
+
+/// Pattern to owners. Cheap to clone.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Owners {
+    /// The enrolled claimants, or while there is none the others, which nothing leads to.
+    claimed: imbl::HashMap<Pattern, Arc<[Scope]>>,
+    /// Exact scopes with no claim of their own, and the owners that announce them.
+    announced: imbl::HashMap<Pattern, Arc<[Scope]>>,
+}
+
+impl Owners {
+    pub fn get(&self, pattern: &Pattern) -> Option<&Arc<[Scope]>> {
+        self.claimed.get(pattern).or_else(|| self.announced.get(pattern))
+    }
+
+    /// The agents with the most specific claim on a scope.
+    pub fn of(&self, scope: &Scope) -> &[Scope] {
+        self.nearest_claim(Pattern::Exact(scope.clone()).widening()).map_or(&[], |owners| owners)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Pattern, &Arc<[Scope]>)> {
+        self.claimed.iter().chain(&self.announced)
+    }
+
+    pub fn count(&self) -> usize {
+        self.claimed.len() + self.announced.len()
+    }
+
+    fn nearest_claim(&self, mut patterns: impl Iterator<Item = Pattern>) -> Option<&Arc<[Scope]>> {
+        patterns.find_map(|pattern| self.claimed.get(&pattern))
+    }
+}
+
+#[derive(Default)]
+pub struct Index {
+    pub all: PatternSet,
+    /// Those with several owners, or with another owner than their cover's. The others, which are nearly all
+    /// announced scopes, matter only to their owner and to an agent whose static route covers them.
+    pub notable: PatternSet,
+}
+
+/// The patterns whose routes may have changed.
+#[derive(Default)]
+pub struct Touched {
+    pub index: Index,
+    /// By each agent that owned or owns them.
+    pub owned: HashMap<Scope, Vec<Pattern>>,
+    /// Those whose claimants changed.
+    pub claims: PatternSet,
+}
+
+#[derive(Default)]
+pub struct Ownership {
+    pub owners: Owners,
+    /// Includes announced scopes that no announcer owns, since a later claim may put them in force.
+    pub index: Index,
+    /// Each claimant, and whether it is enrolled.
+    claimants: HashMap<Pattern, BTreeMap<Scope, bool>>,
+    announcers: HashMap<Scope, Vec<Scope>>,
+}
+
+impl Ownership {
+    pub fn update(&mut self, agents: &[Changed<Scope, Agent>]) -> Touched {
+        let mut touched = Touched::default();
+        let mut dirty = HashSet::new();
+        for changed in agents {
+            self.record_claims(changed, &mut touched.claims);
+            self.record_announcement(changed, &mut dirty);
+        }
+        for claim in touched.claims.iter() {
+            dirty.extend(self.index.all.within(claim).chain([claim]).cloned());
+        }
+        // Covers come first, since what lies inside them depends on their owners.
+        touched.index.all = dirty.into_iter().collect();
+        for pattern in touched.index.all.iter() {
+            let before = self.owners.get(pattern).cloned();
+            let notable = self.settle(pattern);
+            if self.index.notable.set(pattern, notable) || notable {
+                touched.index.notable.set(pattern, true);
+            }
+            for owner in before.iter().chain(self.owners.get(pattern)).flat_map(|owners| owners.iter()) {
+                touched.owned.entry(owner.clone()).or_default().push(pattern.clone());
+            }
+        }
+        touched
+    }
+
+    fn record_claims(&mut self, changed: &Changed<Scope, Agent>, dirty: &mut PatternSet) {
+        let name = &changed.key;
+        let claims = |agent: &Option<Arc<Agent>>| -> BTreeSet<_> {
+            agent.iter().flat_map(|agent| agent.claims(name).map(|claim| (claim, agent.enrolment.is_some()))).collect()
+        };
+        let (old, new) = (claims(&changed.old), claims(&changed.new));
+        for (claim, _) in old.difference(&new) {
+            if self.claimants.get_mut(claim).is_some_and(|all| all.remove(name).is_some() && all.is_empty()) {
+                self.claimants.remove(claim);
+            }
+            dirty.set(claim, true);
+        }
+        for (claim, enrolled) in new.difference(&old) {
+            self.claimants.entry(claim.clone()).or_default().insert(name.clone(), *enrolled);
+            dirty.set(claim, true);
+        }
+    }
+
+    fn record_announcement(&mut self, changed: &Changed<Scope, Agent>, dirty: &mut HashSet<Pattern>) {
+        let scopes =
+            |agent: &Option<Arc<Agent>>| agent.as_ref().and_then(|a| a.announcement.clone()).unwrap_or_default();
+        let (old, new) = (scopes(&changed.old), scopes(&changed.new));
+        for scope in old.scopes.symmetric_difference(&new.scopes) {
+            let announcers = self.announcers.entry(scope.clone()).or_insert_with(|| Vec::with_capacity(1));
+            match announcers.binary_search(&changed.key) {
+                Ok(place) => drop(announcers.remove(place)),
+                Err(place) => announcers.insert(place, changed.key.clone()),
+            }
+            if announcers.is_empty() {
+                self.announcers.remove(scope);
+            }
+            dirty.insert(Pattern::Exact(scope.clone()));
+        }
+    }
+
+    /// Works out one pattern's owners, and says whether it is notable.
+    fn settle(&mut self, pattern: &Pattern) -> bool {
+        let cover = self.owners.nearest_claim(pattern.clone().widening().skip(1)).cloned().unwrap_or_default();
+        let claimants = self.claimants.get(pattern);
+        let announcers = if let Pattern::Exact(scope) = pattern { self.announcers.get(scope) } else { None };
+        self.index.all.set(pattern, claimants.is_some() || announcers.is_some());
+        self.owners.claimed.remove(pattern);
+        self.owners.announced.remove(pattern);
+        let (table, owners): (_, Arc<[Scope]>) = if let Some(claimants) = claimants {
+            let any_enrolled = claimants.values().any(|enrolled| *enrolled);
+            let owners = claimants.iter().filter(|(_, enrolled)| **enrolled == any_enrolled);
+            (&mut self.owners.claimed, owners.map(|(name, _)| name.clone()).collect())
+        } else {
+            let owners = announcers.into_iter().flatten().filter(|name| cover.binary_search(name).is_ok());
+            (&mut self.owners.announced, owners.cloned().collect())
+        };
+        if owners.is_empty() {
+            return false;
+        }
+        let notable = owners.len() > 1 || owners != cover;
+        table.insert(pattern.clone(), if notable { owners } else { cover });
+        notable
+    }
+}
