@@ -52,7 +52,7 @@ impl Sessions {
         current
     }
 
-    /// Ends the streams of keys that are no longer enrolled, and forgets reports on links that are gone.
+    /// Ends the streams of keys that are no longer enrolled, and forgets reports on links that carry nothing.
     pub(super) fn reconcile(&self, current: impl Fn() -> Intent) {
         let mut all = self.0.lock();
         // Read under the lock, so that it is no older than any stream's admission.
@@ -61,7 +61,7 @@ impl Sessions {
             if let Err(rejection) = intent.authenticate(name, &presence.session.public_key) {
                 presence.session.end(rejection.into());
             }
-            presence.links.retain(|neighbour, _| intent.link_between(name, neighbour).is_some());
+            presence.links.retain(|other, _| intent.is_enrolled(other) && intent.link_between(name, other).is_some());
         }
     }
 

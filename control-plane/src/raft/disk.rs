@@ -7,6 +7,7 @@ use std::{
     fs::{self, File},
     io,
     ops::RangeInclusive,
+    os::unix::fs::DirBuilderExt,
     path::Path,
 };
 
@@ -33,6 +34,8 @@ pub struct Disk {
 
 impl Disk {
     pub fn open(folder: &Path) -> io::Result<Self> {
+        // It holds the CA's key, in files that sled leaves readable, and the folder above may be public.
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let db = sled::Config::new().path(folder).cache_capacity(CACHE).flush_every_ms(None).open()?;
         // sled syncs neither its settings nor the names of its files.
         for entry in fs::read_dir(folder)? {
