@@ -1,0 +1,24 @@
+//! Overlay as its users see it: the real binaries, over real sockets. docs/testing.md describes the harness.
+
+mod harness;
+
+mod addresses;
+mod bad_input;
+mod command_line;
+mod connect;
+mod enrolment;
+mod garbage;
+mod http;
+mod http_credentials;
+mod http_paths;
+mod http_streams;
+mod links;
+mod operation;
+mod policy;
+mod refusals;
+mod restarts;
+mod resumption;
+mod routing;
+mod system;
+mod tcp;
+mod tls;

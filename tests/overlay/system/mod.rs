@@ -1,0 +1,7 @@
+//! Tests that need root or other programs. They are ignored by default, and fail if something is missing.
+
+mod first_five_minutes;
+mod islands;
+mod monitoring;
+mod sshd;
+mod wire;
