@@ -14,5 +14,7 @@ mod metrics;
 mod network;
 mod raft;
 mod routing;
+#[cfg(test)]
+mod tests;
 
 pub use controller::{Controller, Options};

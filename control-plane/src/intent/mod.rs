@@ -8,6 +8,10 @@ mod expiry;
 mod links;
 mod policy;
 mod records;
+#[cfg(test)]
+pub mod script;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

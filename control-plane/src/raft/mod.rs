@@ -5,6 +5,8 @@ mod envelope;
 mod log;
 mod machine;
 mod network;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::BTreeMap, io, path::Path, sync::Arc, time::Duration};
 

@@ -9,6 +9,8 @@ mod nesting;
 mod ownership;
 mod policy;
 mod table;
+#[cfg(test)]
+mod tests;
 mod ways;
 
 use std::{collections::HashMap, hash::Hash, sync::Arc};

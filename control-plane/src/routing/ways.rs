@@ -77,7 +77,7 @@ impl<'a> Ways<'a> {
             Some(Edge { other, cost }) => (other, Some(cost)),
         };
         let end_links = 1 + usize::from(tail.is_some());
-        let tail_is_down = is_down(last_transit, owner);
+        let tail_is_down = tail.is_some() && is_down(last_transit, owner);
         let mut ways = Vec::new();
         for (first, [declared, working]) in self.graph.nodes[self.me].onward.iter().zip(&self.trees) {
             let neighbour = first.other;
@@ -91,8 +91,9 @@ impl<'a> Ways<'a> {
                 continue;
             }
             let over = |tree: &Tree| tree.reach(last_transit, limits::PATH_LINKS - end_links);
-            let working = live.then(|| working.get_or_init(|| Tree::grow(self.graph, neighbour, self.me, self.down)));
-            ways.extend(working.and_then(|tree| Some(way(over(tree)?, Some(tree), ends_are_down))).or_else(|| {
+            let working = (live && !ends_are_down)
+                .then(|| working.get_or_init(|| Tree::grow(self.graph, neighbour, self.me, self.down)));
+            ways.extend(working.and_then(|tree| Some(way(over(tree)?, Some(tree), false))).or_else(|| {
                 let tree = declared.get_or_init(|| Tree::grow(self.graph, neighbour, self.me, &Down::new()));
                 Some(way(over(tree)?, Some(tree), live))
             }));

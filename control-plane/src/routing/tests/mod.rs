@@ -1,0 +1,157 @@
+//! Runs the router through random histories, beside a fresh router and a model that shares no code with it.
+
+mod model;
+
+use overlay_proto::{Selection, Timestamp};
+use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+
+use super::*;
+use crate::{
+    intent::{Change, LinkSettings, StaticRoute, script::*},
+    limits,
+};
+
+const AGENTS: &[&str] = &["a", "b.a", "c.b.a", "d.a", "e", "f.e", "g.net"];
+const PATTERNS: &[&str] = &["*", "*.a", "*.b.a", "*.s.a", "x.a", "x.b.a", "b.a", "*.net", "x.net", "*.y.net", "*.e"];
+const SCOPES: &[&str] = &["x.a", "x.b.a", "x.c.b.a", "x.s.a", "x.e", "x.f.e", "x.net", "x.y.net", "b.a", "other"];
+
+#[derive(Debug, Clone)]
+enum Event {
+    Change(Change),
+    Join(&'static str),
+    Down(Vec<(&'static str, &'static str)>),
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    let (agent, pattern, scope) = (|| select(AGENTS), || select(PATTERNS), || select(SCOPES));
+    let settings = move || {
+        (agent(), agent(), 1..4u32, proptest::option::of(1..4u32), proptest::bool::weighted(0.15)).prop_map(
+            |(from, to, cost, reverse_cost, one_way)| LinkSettings {
+                reverse_cost,
+                one_way: Some(one_way),
+                ..link(from, to, cost)
+            },
+        )
+    };
+    let claim = |(name, pattern, own): (&str, &str, bool)| {
+        let (chosen, none) = ([named(pattern)].into(), Default::default());
+        let (own, disown) = if own { (chosen, none) } else { (none, chosen) };
+        Change::SetAgent { name: named(name), own, disown, description: None }
+    };
+    let route = |(on, pattern, via, expires_at): (&str, &str, &str, u64)| {
+        let route = StaticRoute { cost: 1, expires_at };
+        Change::AddRoute { on: named(on), pattern: named(pattern), via: named(via), route }
+    };
+    let change = prop_oneof![
+        8 => settings().prop_map(Change::AddLink),
+        3 => settings().prop_map(Change::SetLink),
+        3 => (agent(), agent()).prop_map(|(a, b)| Change::RemoveLink { from: named(a), to: named(b), force: true }),
+        1 => agent().prop_map(|name| Change::RevokeAgent { name: named(name), force: true }),
+        1 => (agent(), 1..80u64).prop_map(|(name, expires_at)| invite(name, None, name, expires_at)),
+        5 => (agent(), pattern(), any::<bool>()).prop_map(claim),
+        4 => (agent(), vec(scope(), 0..5)).prop_map(|(name, scopes)| announce(name, scopes.into_iter().map(named))),
+        5 => (agent(), pattern(), agent(), 1..80u64).prop_map(route),
+        2 => (pattern(), pattern(), 1..80u64).prop_map(|(from, scope, expires_at)| grant(from, scope, expires_at)),
+        2 => (scope(), proptest::option::of(pattern()), any::<u64>(), 1..80u64)
+            .prop_map(|(name, at, secret, expires_at)| token(name, at, &secret.to_string(), expires_at)),
+    ];
+    prop_oneof![
+        16 => change.prop_map(Event::Change),
+        2 => agent().prop_map(Event::Join),
+        2 => vec((agent(), agent()), 0..8).prop_map(Event::Down),
+    ]
+}
+
+fn views(intent: &Intent, liveness: &Liveness) -> HashMap<Scope, View> {
+    let views = Router::default().step(intent.clone(), liveness);
+    views.into_iter().map(|(name, view)| (name, view.unwrap())).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 100, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn incremental_views_equal_fresh_ones_and_the_model(history in vec(vec(event(), 1..4), 1..30)) {
+        let (mut intent, mut liveness, mut router) = (Intent::default(), Liveness::default(), Router::default());
+        AGENTS[..5].iter().for_each(|name| intent.join(name, None));
+        let mut held = HashMap::new();
+        for (now, events) in (1..).step_by(2).zip(history) {
+            for event in events {
+                match event {
+                    // Many random changes make no sense, and are refused.
+                    Event::Change(change) => drop(intent.at(now, change)),
+                    Event::Join(name) => intent.join(name, None),
+                    Event::Down(links) => liveness.down = links.iter().map(|(a, b)| (named(a), named(b))).collect(),
+                }
+            }
+            for (name, view) in router.step(intent.clone(), &liveness) {
+                let old = match view.clone() {
+                    Some(view) => held.insert(name, view),
+                    None => held.remove(&name),
+                };
+                prop_assert_ne!(old, view, "only a changed view is sent");
+            }
+            prop_assert_eq!(&held, &views(&intent, &liveness));
+            let scopes: Vec<Scope> = SCOPES.iter().chain(AGENTS).map(|scope| named(scope)).collect();
+            for (me, view) in &held {
+                model::Model { intent: &intent, liveness: &liveness, me }.check(view, &scopes);
+            }
+        }
+    }
+}
+
+fn choices(view: &View, me: &str, scope: &str) -> Vec<(String, u64)> {
+    let route = view.route_to(&named(scope), Timestamp(0)).unwrap();
+    let Selection::Onward(choices) = view.select(&named(me), route, Timestamp(0)) else { panic!("it is local") };
+    choices.iter().map(|choice| (choice.neighbour.to_owned(), choice.cost)).collect()
+}
+
+#[test]
+fn a_dearer_path_is_used_when_the_cheapest_is_over_the_hop_limit() {
+    let mut intent = Intent::default();
+    intent.join("n0", None);
+    for number in 1..=limits::PATH_LINKS + 1 {
+        intent.join(&format!("n{number}"), Some(&format!("n{}", number - 1)));
+    }
+    let from_n0 = |intent: &Intent, to: &str| {
+        let mut intent = intent.clone();
+        intent.join("spur", Some("n0"));
+        choices(&views(&intent, &Liveness::default())["n0"], "n0", to)
+    };
+    assert_eq!(from_n0(&intent, "n16"), [("n1".into(), 16)]);
+    assert_eq!(from_n0(&intent, "n17"), []);
+    intent.at(1, Change::AddLink(link("n2", "n4", 50))).unwrap();
+    assert_eq!(from_n0(&intent, "n16"), [("n1".into(), 16)]);
+    assert_eq!(from_n0(&intent, "n17"), [("n1".into(), 65)]);
+}
+
+#[test]
+fn an_owner_gets_four_paths_and_their_ties_up_to_eight() {
+    let paths_with = |cost: fn(u32) -> u32| {
+        let mut intent = Intent::default();
+        intent.join("near", None);
+        intent.join("far", None);
+        for number in 1..=10 {
+            intent.join(&format!("m{number}"), Some("near"));
+            intent.at(1, Change::AddLink(link(&format!("m{number}"), "far", cost(number)))).unwrap();
+        }
+        views(&intent, &Liveness::default())["near"].paths["far"].candidates.len()
+    };
+    assert_eq!([paths_with(|n| n), paths_with(|n| n.div_ceil(3)), paths_with(|_| 1)], [4, 6, 8]);
+}
+
+#[test]
+fn a_leaf_holds_only_its_own_routes_and_its_scopes_concern_no_one_else() {
+    let (mut intent, mut router) = (Intent::default(), Router::default());
+    intent.join("hub", None);
+    (0..200).for_each(|number| intent.join(&format!("leaf{number}"), Some("hub")));
+    router.step(intent.clone(), &Liveness::default());
+    intent.at(1, announce("leaf7", [named("pump.leaf7")])).unwrap();
+    let [(name, Some(view))] = &router.step(intent, &Liveness::default())[..] else { panic!("others were affected") };
+    let mut patterns: Vec<_> = view.routes.values().map(|route| route.pattern.as_str()).collect();
+    patterns.sort_unstable();
+    assert_eq!((name.as_str(), patterns), ("leaf7", vec!["*", "*.leaf7", "leaf7", "pump.leaf7"]));
+    assert_eq!(choices(view, "leaf7", "leaf8"), [("hub".into(), 1)]);
+}
