@@ -27,7 +27,7 @@ pub use filter::Filter;
 pub use grant::{Grant, Policy, Verdict};
 pub use request_path::{PathError, Reach, RequestPath};
 pub use scope::{Pattern, Scope, ScopeError};
-pub use selection::{Choice, Selection};
+pub use selection::{Choice, Rank, Selection};
 pub use signed::{Key, SignatureError, Statement};
 pub use time::Timestamp;
 pub use version::{RELEASE, UnknownVersion, WIRE_VERSION, check_version};

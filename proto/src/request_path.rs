@@ -41,11 +41,6 @@ impl Reach {
     pub fn is_exact(&self) -> bool {
         self.exact
     }
-
-    /// The same reach, counted from `base`.
-    pub fn below(self, base: &Path) -> Self {
-        Self { known: Path([base.segments(), self.known()].concat()), exact: self.exact }
-    }
 }
 
 impl From<Path> for Reach {
@@ -89,9 +84,9 @@ impl<'a> RequestPath<'a> {
         Ok(Self { raw, reach })
     }
 
-    /// What follows the first `count` segments, as the client wrote it.
-    pub fn after(&self, count: usize) -> &'a str {
-        self.raw.match_indices('/').nth(count).map_or("", |(at, _)| &self.raw[at..])
+    /// What follows the first `count` segments of `raw`, as it is written there.
+    pub fn after(raw: &str, count: usize) -> &str {
+        raw.match_indices('/').nth(count).map_or("", |(at, _)| &raw[at..])
     }
 }
 
@@ -191,7 +186,7 @@ mod tests {
     fn the_rest_keeps_the_clients_spelling() {
         let (scope, path) = RequestPath::scoped("/%28A.example%29/%61pi/a%2Fb/").unwrap();
         assert_eq!(scope.unwrap().as_str(), "a.example");
-        assert_eq!([path.after(0), path.after(1), path.after(3)], ["/%61pi/a%2Fb/", "/a%2Fb/", ""]);
+        assert_eq!([0, 1, 3].map(|count| RequestPath::after(path.raw, count)), ["/%61pi/a%2Fb/", "/a%2Fb/", ""]);
     }
 
     /// The segments that a lenient backend finds, or `None` if it climbs.

@@ -18,10 +18,18 @@ impl Choice<'_> {
         self.path.is_empty()
     }
 
-    /// Lower is better, and equal choices share flows.
-    pub fn rank(&self) -> impl Ord + Copy + use<> {
-        (self.down, !self.is_static(), self.cost, self.path.len())
+    pub fn rank(&self) -> Rank {
+        Rank { down: self.down, learned: !self.is_static(), cost: self.cost, hops: self.path.len() }
     }
+}
+
+/// Lower is better, and equal choices share flows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    down: bool,
+    learned: bool,
+    cost: u64,
+    hops: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -1,0 +1,68 @@
+//! What every layer knows: the agent's name, its view of the network, and its way to a controller.
+
+use std::{fmt::Display, sync::Arc};
+
+use overlay_proto::{Cause, Endpoint, Refusal, Scope, View};
+use tokio::{sync::watch, task::JoinSet};
+
+use crate::metrics::Metrics;
+
+/// How the agent's own control stream runs.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Uplink {
+    /// The first attempt is under way.
+    Starting,
+    Lost,
+    Direct(Endpoint),
+    Through(Scope),
+}
+
+impl Uplink {
+    pub fn is_connected(&self) -> bool {
+        matches!(self, Self::Direct(_) | Self::Through(_))
+    }
+}
+
+pub struct Context {
+    pub name: Scope,
+    /// A new `Arc` whenever anything that admits a flow may have changed. It closes when the agent stops.
+    pub view: watch::Receiver<Arc<View>>,
+    pub uplink: watch::Receiver<Uplink>,
+    pub metrics: Metrics,
+}
+
+impl Context {
+    pub fn view(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    /// Makes a refusal in this agent's name, and counts it.
+    pub fn refuse(&self, cause: Cause, detail: impl Display) -> Refusal {
+        self.metrics.refusals.with_label_values(&[cause.label()]).inc();
+        let refusal = cause.at(&self.name, detail);
+        tracing::debug!(%refusal, "refused");
+        refusal
+    }
+}
+
+/// Tasks that end when their owner drops them.
+#[derive(Default)]
+pub struct Tasks(JoinSet<()>);
+
+impl Tasks {
+    pub fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+        self.running();
+        self.0.spawn(task);
+    }
+
+    pub fn running(&mut self) -> usize {
+        while self.0.try_join_next().is_some() {}
+        self.0.len()
+    }
+
+    /// Frees tasks as they finish, so that their memory does not wait for the next spawn. It never returns.
+    pub async fn reap(&mut self) {
+        while self.0.join_next().await.is_some() {}
+        std::future::pending().await
+    }
+}

@@ -1,0 +1,102 @@
+//! Turns an invitation into an identity, once.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow, bail};
+use backon::Retryable;
+use overlay_daemon::{DataDir, Status};
+use overlay_proto::{
+    Invitation, Key, WIRE_VERSION, sha256,
+    wire::{Application, EnrolReply, EnrolRequest, FlowKind, Open, enrolment_client::EnrolmentClient},
+};
+use overlay_transport::{Expect, grpc, tcp};
+use tokio::time::timeout;
+use tonic::Code;
+
+use super::{
+    RETRY, endpoints,
+    store::{self, Credentials, Enrolled, Pending},
+};
+use crate::{
+    link::{Dialler, Stream},
+    switch::ask,
+};
+
+/// For one attempt, through parents and over a slow link.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(20);
+/// For the first hop of it, so that a wrong or blocked endpoint is named soon.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The stored identity, unless there is an invitation that hasn't been used here.
+pub(super) async fn identity(
+    data: &Arc<DataDir>,
+    invitation: Option<Invitation>,
+    dialler: &Dialler,
+    status: &Status,
+) -> anyhow::Result<Enrolled> {
+    let mut credentials: Credentials = store::load(data)?.unwrap_or_default();
+    let Some(invitation) = invitation.filter(|new| !credentials.used.iter().any(|used| *used == sha256(&new.secret)))
+    else {
+        let folder = data.path().display();
+        return credentials.enrolled.with_context(|| {
+            format!("{folder} holds no identity: pass --join with an invitation from `overlayctl invite`")
+        });
+    };
+    let id = sha256(&invitation.secret).to_vec();
+    let pending = credentials.pending.take().filter(|pending| pending.invitation == id);
+    let key = pending.map_or_else(|| Key::generate().pkcs8().to_vec(), |pending| pending.key);
+    let saved =
+        Credentials { pending: Some(Pending { invitation: id.clone(), key: key.clone() }), ..credentials.clone() };
+    store::save(data, move || saved).await?;
+
+    let (pair, mut last) = (Key::from_pkcs8(&key)?, String::new());
+    let attempt = || async { timeout(ATTEMPT_TIMEOUT, apply(&invitation, &pair, dialler)).await.context("no answer")? };
+    let report = |error: &anyhow::Error, _| {
+        let why = format!("cannot enrol yet: {error:#}");
+        if why != last {
+            tracing::warn!("{why}");
+            status.set_readiness(Err(why.clone()));
+            last = why;
+        }
+    };
+    let reply =
+        attempt.retry(RETRY).notify(report).await?.map_err(|why| anyhow!("the invitation was refused: {why}"))?;
+    tracing::info!(name = invitation.name, "enrolled");
+    let controllers = if invitation.via.is_empty() { invitation.endpoints } else { Vec::new() };
+    let enrolled = Enrolled { key, reply, controllers };
+    credentials.enrolled = Some(enrolled.clone());
+    credentials.used.push(id);
+    store::save(data, move || credentials).await?;
+    Ok(enrolled)
+}
+
+/// The inner error is the controller's final word. The outer one is worth another attempt.
+async fn apply(invitation: &Invitation, key: &Key, dialler: &Dialler) -> anyhow::Result<Result<EnrolReply, String>> {
+    let network = invitation.network_id()?;
+    let silent = || format!("no answer from {}", invitation.endpoints.join(" or "));
+    let channel = if invitation.via.is_empty() {
+        let stream = timeout(DIAL_TIMEOUT, tcp::connect(&endpoints(&invitation.endpoints)?)).await;
+        grpc::channel(stream.ok().with_context(silent)??, network, None).await?
+    } else {
+        let parent = dialler.dial(&invitation.endpoints, Expect::Agent(network, invitation.via.parse()?), None);
+        let (send, recv) = timeout(DIAL_TIMEOUT, parent).await.ok().with_context(silent)??.open_bi().await?;
+        let mut stream = Stream::new(send, recv, None);
+        let open = Open { version: WIRE_VERSION, kind: FlowKind::Enrolment as i32, ..Open::default() };
+        if let Some(refusal) = ask(&mut stream, &open).await?.refusal {
+            bail!(refusal);
+        }
+        grpc::channel(stream, network, None).await?
+    };
+    let application = key.sign(&Application { name: invitation.name.clone(), secret: invitation.secret.clone() });
+    let request =
+        EnrolRequest { version: WIRE_VERSION, public_key: key.public().to_vec(), application: Some(application) };
+    match EnrolmentClient::new(channel).enrol(request).await {
+        Ok(reply) => Ok(Ok(reply.into_inner())),
+        Err(status) => match status.code() {
+            Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition => {
+                Ok(Err(status.message().into()))
+            }
+            _ => bail!("{}", status.message()),
+        },
+    }
+}

@@ -1,0 +1,139 @@
+//! Enrols, holds the control stream, and publishes the view that everything else reads.
+//!
+//! One task, `Control::run`, owns all of it. With no controller the last view stays in force, from disk if need be.
+
+mod enrol;
+mod publish;
+mod session;
+mod store;
+mod uplink;
+
+use std::{sync::Arc, time::Duration};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use overlay_daemon::{DataDir, Status};
+use overlay_proto::{
+    Endpoint, Invitation, Key, Scope, UnknownVersion, View,
+    wire::{Announcement, Changes},
+};
+use overlay_transport::{Identity, Peer};
+pub use publish::Publisher;
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep},
+};
+
+use self::store::Snapshot;
+use crate::{
+    context::{Context, Uplink},
+    link::{Dialler, Links},
+    switch::Switch,
+};
+
+/// Jitter spreads out the agents that lost the same controller.
+const RETRY: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(50))
+    .with_max_delay(Duration::from_secs(1))
+    .with_jitter()
+    .without_max_times();
+/// A control stream that lasted this long clears the back-off.
+const SETTLED: Duration = Duration::from_secs(2);
+
+/// What an agent starts from.
+pub struct Standing {
+    pub identity: Identity,
+    /// The same key's certificate for ordinary TLS clients.
+    pub onramp: Identity,
+    pub me: Peer,
+    pub view: View,
+    /// Empty for a nested agent.
+    pub controllers: Vec<String>,
+}
+
+impl Standing {
+    pub async fn obtain(
+        data: &Arc<DataDir>,
+        invitation: Option<Invitation>,
+        dialler: &Dialler,
+        status: &Status,
+    ) -> anyhow::Result<Self> {
+        let store::Enrolled { key, reply, mut controllers } =
+            enrol::identity(data, invitation, dialler, status).await?;
+        let (key, authority) = (Key::from_pkcs8(&key)?, reply.authority.into());
+        let identity = Identity { key, certificate: reply.certificate.into(), authority };
+        let snapshot = store::load::<Snapshot>(data).or_else(|error| match error.downcast_ref::<UnknownVersion>() {
+            Some(_) => Err(error),
+            None => Ok(None).inspect(|_| tracing::error!("waiting for a controller to send the view again: {error:#}")),
+        })?;
+        let mut view = View::default();
+        match snapshot.filter(|snapshot| snapshot.holder == identity.key.public()) {
+            Some(snapshot) => {
+                view.apply(snapshot.view)?;
+                // A fresh invitation's endpoints stay, since they are known to work from this host.
+                controllers = uplink::merge(controllers, snapshot.controllers);
+            }
+            None => view.apply(Changes { neighbours: reply.neighbours, ..Changes::default() })?,
+        }
+        let onramp = Identity { certificate: reply.onramp_certificate.into(), ..identity.clone() };
+        Ok(Self { me: Peer::of(&identity.certificate)?, identity, onramp, view, controllers })
+    }
+}
+
+pub struct Control {
+    pub context: Arc<Context>,
+    pub identity: Identity,
+    pub links: Arc<Links>,
+    pub switch: Arc<Switch>,
+    pub status: Status,
+    pub publisher: Publisher,
+    pub uplink: watch::Sender<Uplink>,
+    pub announcement: watch::Receiver<Announcement>,
+    pub controllers: Vec<String>,
+}
+
+impl Control {
+    pub async fn run(self, mut wakes: mpsc::Receiver<Scope>) {
+        tokio::join!(self.publisher.run(), self.stay_attached(&mut wakes));
+    }
+
+    async fn stay_attached(&self, wakes: &mut mpsc::Receiver<Scope>) {
+        let (mut pauses, mut better) = (RETRY.build(), None);
+        loop {
+            let way = match better.take() {
+                Some(way) => way,
+                None => self.find_way().await,
+            };
+            let (began, preferred) = (Instant::now(), way.preferred);
+            let ended = tokio::select! {
+                ended = self.attach(way, wakes) => ended,
+                way = self.find_preferred_way(), if !preferred => {
+                    better = Some(way);
+                    continue;
+                }
+            };
+            self.lost(&ended);
+            if began.elapsed() > SETTLED {
+                pauses = RETRY.build();
+            }
+            sleep(pauses.next().unwrap_or_default()).await;
+        }
+    }
+
+    /// An agent with no controller is still ready, if it has routes and has not been turned away.
+    fn lost(&self, why: &anyhow::Error) {
+        let rejected = why.downcast_ref::<session::Rejected>();
+        if self.uplink.send_if_modified(|uplink| std::mem::replace(uplink, Uplink::Lost) != Uplink::Lost) {
+            tracing::warn!("no controller: {why:#}");
+        }
+        self.context.metrics.controller_connected.set(0);
+        self.status.set_readiness(match rejected {
+            Some(rejected) => Err(rejected.to_string()),
+            None if self.context.view().routes.is_empty() => Err(format!("no routes, and no controller: {why:#}")),
+            None => Ok(()),
+        });
+    }
+}
+
+fn endpoints(texts: &[String]) -> anyhow::Result<Vec<Endpoint>> {
+    Ok(texts.iter().map(|text| text.parse()).collect::<Result<_, _>>()?)
+}

@@ -1,0 +1,177 @@
+//! One control stream: the view comes down it, and announcements, link states and requests go up.
+
+use std::{collections::HashMap, convert::Infallible, time::Duration};
+
+use anyhow::{Context, anyhow, bail};
+use overlay_proto::{
+    Address, Cause, RELEASE, Scope, View, WIRE_VERSION,
+    wire::{
+        Answer, FlowKind, FromAgent, Hello, LinkReport, LinkReports, Probe, ProbeResult, Signed, ToAgent, Update,
+        control_client::ControlClient, from_agent::Body as Up, to_agent::Body as Down,
+    },
+};
+use tokio::{sync::mpsc, task::JoinSet, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status};
+
+use super::{Control, uplink::Way};
+use crate::{context::Uplink, switch::Header};
+
+/// Messages that wait for the stream to take them.
+const OUTBOX: usize = 64;
+/// For the controller to take the stream.
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Debug, thiserror::Error)]
+#[error("the controller has turned this agent away: {0}")]
+pub(super) struct Rejected(String);
+
+fn failure(status: Status) -> anyhow::Error {
+    match status.code() {
+        Code::PermissionDenied | Code::FailedPrecondition | Code::InvalidArgument => {
+            Rejected(status.message().into()).into()
+        }
+        _ => anyhow!("{}", status.message()),
+    }
+}
+
+struct Session<'a> {
+    control: &'a Control,
+    uplink: Uplink,
+    /// An update of which more parts are to come, and the controllers that it has named.
+    staged: Option<(View, Vec<String>)>,
+    synced: bool,
+    /// The controller's version of each view that isn't on disk yet, by the publisher's count.
+    unsaved: Vec<(u64, u64)>,
+    /// Announcements with no verdict yet, and the last verdict.
+    unanswered: usize,
+    refused: Vec<String>,
+    reported: HashMap<String, LinkReport>,
+    probes: JoinSet<ProbeResult>,
+}
+
+impl Control {
+    /// Returns why the stream ended.
+    pub(super) async fn attach(&self, way: Way, wakes: &mut mpsc::Receiver<Scope>) -> anyhow::Error {
+        let (staged, synced, unsaved, refused, reported, probes) = Default::default();
+        let uplink = way.uplink.clone();
+        let session =
+            Session { control: self, uplink, staged, synced, unsaved, unanswered: 0, refused, reported, probes };
+        let Err(error) = session.run(way, wakes).await;
+        error
+    }
+}
+
+impl Session<'_> {
+    async fn run(mut self, way: Way, wakes: &mut mpsc::Receiver<Scope>) -> anyhow::Result<Infallible> {
+        let control = self.control;
+        let (mut announcements, mut links) = (control.announcement.clone(), control.links.changes());
+        let mut saved = control.publisher.saved.subscribe();
+        announcements.mark_unchanged();
+        let hello = Hello {
+            version: WIRE_VERSION,
+            release: RELEASE.into(),
+            announcement: Some(self.announce()),
+            links: self.changed_links(),
+            through: if let Uplink::Through(name) = &way.uplink { name.to_string() } else { String::new() },
+            rtt_ms: way.rtt.as_millis() as u32,
+        };
+        let (outbox, sent) = mpsc::channel(OUTBOX);
+        outbox.send(FromAgent { body: Some(Up::Hello(hello)) }).await?;
+        let mut client = ControlClient::new(way.channel);
+        let attached = timeout(ATTACH_TIMEOUT, client.attach(ReceiverStream::new(sent))).await;
+        let mut inbox = attached.context("the controller does not answer")?.map_err(failure)?.into_inner();
+        loop {
+            let body = tokio::select! {
+                message = inbox.message() => self.take(message.map_err(failure)?).map(|()| None)?,
+                Ok(()) = announcements.changed() => Some(Up::Announcement(self.announce())),
+                Ok(()) = links.changed() => self.changed_links().map(Up::Links),
+                Ok(()) = saved.changed() => self.applied(*saved.borrow_and_update()).map(Up::Applied),
+                Some(neighbour) = wakes.recv() => Some(Up::Wake(neighbour.to_string())),
+                Some(Ok(result)) = self.probes.join_next() => Some(Up::Probed(result)),
+            };
+            if body.is_some() {
+                // If the stream has closed, the inbox says why.
+                _ = outbox.send(FromAgent { body }).await;
+            }
+        }
+    }
+
+    fn take(&mut self, message: Option<ToAgent>) -> anyhow::Result<()> {
+        let Some(ToAgent { body }) = message else { bail!("the controller closed the stream") };
+        match body {
+            Some(Down::Update(update)) => self.update(update)?,
+            Some(Down::Announced(verdict)) => {
+                verdict.refused.iter().for_each(|why| tracing::error!(why, "a service is not announced"));
+                (self.unanswered, self.refused) = (self.unanswered.saturating_sub(1), verdict.refused);
+            }
+            Some(Down::Dial(neighbour)) => _ = self.control.links.get(&neighbour).inspect(|link| link.urge()),
+            Some(Down::Probe(probe)) => self.probe(probe),
+            None => {}
+        }
+        self.set_readiness();
+        Ok(())
+    }
+
+    fn update(&mut self, update: Update) -> anyhow::Result<()> {
+        let Control { context, publisher, uplink, .. } = self.control;
+        let (mut view, mut controllers) = match self.staged.take() {
+            Some(staged) => staged,
+            None if update.full => Default::default(),
+            None => (View::clone(&context.view()), Vec::new()),
+        };
+        view.apply(update.changes.unwrap_or_default())?;
+        controllers.extend(update.controllers);
+        if update.more {
+            self.staged = Some((view, controllers));
+            return Ok(());
+        }
+        self.unsaved.push((publisher.apply(view, controllers), update.version));
+        if !std::mem::replace(&mut self.synced, true) {
+            match &self.uplink {
+                Uplink::Through(neighbour) => tracing::info!(through = %neighbour, "connected to a controller"),
+                _ => tracing::info!("connected to a controller"),
+            }
+            uplink.send_replace(self.uplink.clone());
+            context.metrics.controller_connected.set(1);
+        }
+        Ok(())
+    }
+
+    fn set_readiness(&self) {
+        if self.synced && self.unanswered == 0 {
+            self.control.status.set_readiness(self.refused.first().map_or(Ok(()), |why| Err(why.clone())));
+        }
+    }
+
+    fn announce(&mut self) -> Signed {
+        self.unanswered += 1;
+        self.control.identity.key.sign(&*self.control.announcement.borrow())
+    }
+
+    fn changed_links(&mut self) -> Option<LinkReports> {
+        let now = self.control.links.reports().into_iter().map(|report| (report.neighbour.clone(), report)).collect();
+        let before = std::mem::replace(&mut self.reported, now);
+        let links: Vec<_> = self.reported.values().filter(|r| before.get(&r.neighbour) != Some(*r)).cloned().collect();
+        (!links.is_empty()).then_some(LinkReports { links })
+    }
+
+    /// The last version that is on disk, if that is news.
+    fn applied(&mut self, saved: u64) -> Option<u64> {
+        let done = self.unsaved.partition_point(|(count, _)| *count <= saved);
+        self.unsaved.drain(..done).next_back().map(|(_, version)| version)
+    }
+
+    fn probe(&mut self, Probe { id, target }: Probe) {
+        let (switch, me) = (self.control.switch.clone(), self.control.context.name.clone());
+        self.probes.spawn(async move {
+            let answer = match target.parse::<Address>() {
+                Ok(to) => {
+                    switch.open(&Header::new(FlowKind::Probe, me.clone(), to.scope_or(&me).clone(), to.path)).await.0
+                }
+                Err(error) => Answer { refusal: Some(Cause::BadRequest.at(&me, error)), ..Answer::default() },
+            };
+            ProbeResult { id, answer: Some(answer) }
+        });
+    }
+}

@@ -1,0 +1,83 @@
+//! Incoming connections: a neighbour's goes to its link, and a stranger's may carry one enrolment.
+
+use std::{sync::Arc, time::Duration};
+
+use overlay_transport::{Peer, Role};
+use quinn::{Connection, Endpoint, Incoming};
+use tokio::time::timeout;
+
+use super::{Links, Stream, quic};
+use crate::context::Tasks;
+
+/// Past this many handshakes and enrolments at once, a peer must first prove its address.
+const BUSY: usize = 128;
+/// Past this many, it is refused.
+const FULL: usize = 1024;
+/// For a handshake, or a whole enrolment, over a satellite link that loses packets.
+const VISIT: Duration = Duration::from_secs(30);
+/// A neighbour may hear of a new link just before this agent does.
+const DECLARATION_LAG: Duration = Duration::from_secs(1);
+
+pub(super) async fn serve(links: Arc<Links>, listener: Endpoint) {
+    let mut visits = Tasks::default();
+    loop {
+        let incoming = tokio::select! {
+            Some(incoming) = listener.accept() => incoming,
+            () = visits.reap() => return,
+        };
+        match visits.running() {
+            FULL.. => incoming.refuse(),
+            BUSY.. if incoming.may_retry() && !incoming.remote_address_validated() => _ = incoming.retry(),
+            _ => {
+                let (links, from) = (links.clone(), incoming.remote_address());
+                visits.spawn(async move {
+                    if let Ok(Err(error)) = timeout(VISIT, admit(&links, incoming)).await {
+                        tracing::debug!(%from, %error, "an incoming connection failed");
+                    }
+                });
+            }
+        }
+    }
+}
+
+async fn admit(links: &Links, incoming: Incoming) -> Result<(), quinn::ConnectionError> {
+    let connection = incoming.await?;
+    match quic::peer(&connection) {
+        Some(peer) => hand_to_link(links, peer, connection).await,
+        None => {
+            let _closer = Closer(&connection);
+            let (send, recv) = connection.accept_bi().await?;
+            _ = links.inbound.send(Stream::new(send, recv, None)).await;
+            connection.closed().await;
+        }
+    }
+    Ok(())
+}
+
+/// Ends a stranger's visit on time, even while its stream is in use.
+struct Closer<'a>(&'a Connection);
+
+impl Drop for Closer<'_> {
+    fn drop(&mut self) {
+        quic::close::IDLE.close(self.0);
+    }
+}
+
+async fn hand_to_link(links: &Links, peer: Peer, connection: Connection) {
+    let mut changes = links.changes();
+    let declared = async {
+        loop {
+            match links.get(peer.name.as_str()) {
+                Some(link) if peer.role == Role::Agent && link.accepts(&peer) => return link,
+                _ => _ = changes.changed().await,
+            }
+        }
+    };
+    match timeout(DECLARATION_LAG, declared).await {
+        Ok(link) => link.offer(connection),
+        Err(_) => {
+            tracing::debug!(peer = %peer.name, "refused a connection with no declared link");
+            quic::close::REMOVED.close(&connection);
+        }
+    }
+}

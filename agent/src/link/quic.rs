@@ -1,0 +1,167 @@
+//! QUIC endpoints and their settings.
+
+use std::{
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use anyhow::Context;
+use aws_lc_rs::hmac;
+use overlay_proto::{Endpoint, sha256};
+use overlay_transport::{Expect, Identity, Peer, tcp, tls};
+use quinn::{
+    Connection, EndpointConfig, MtuDiscoveryConfig, TokioRuntime, TransportConfig, VarInt,
+    crypto::rustls::{QuicClientConfig, QuicServerConfig},
+};
+use quinn_proto::HashedConnectionIdGenerator;
+use rustls::pki_types::CertificateDer;
+use socket2::SockRef;
+
+/// Doubles throughput on loopback and jumbo frames. quinn sends ten datagrams in one call, which must fit in 64 KiB.
+const MAX_DATAGRAM: u16 = 6500;
+/// Absorbs a burst while the agent is busy. The kernel caps it at `net.core.rmem_max` and `wmem_max`.
+const SOCKET_BUFFER: usize = 4 << 20;
+/// A silent link is suspect long before this. It closes late, so that an outage doesn't flap it.
+const LONG_SILENCE: Duration = Duration::from_secs(30);
+/// Sets the first retransmission of a handshake, which has to come before a flow gives up.
+const INITIAL_RTT: Duration = Duration::from_millis(100);
+/// A flow's own window is the limit, not QUIC's.
+const STREAM_WINDOW: u32 = 16 << 20;
+/// What a neighbour can make this agent hold for all its streams together.
+const LINK_WINDOW: u32 = 128 << 20;
+/// The same for a peer that has not shown a certificate.
+const STRANGER_WINDOW: u32 = 64 << 10;
+/// quinn keeps state for every stream that a peer may open, so the limit starts low and grows with use.
+const FIRST_STREAM_LIMIT: usize = 128;
+const MAX_STREAMS: usize = 32_768;
+
+/// Why a connection closes.
+pub mod close {
+    use quinn::VarInt;
+
+    pub struct Reason {
+        pub code: VarInt,
+        pub reason: &'static str,
+    }
+
+    pub const IDLE: Reason = Reason { code: VarInt::from_u32(1), reason: "the link is idle" };
+    pub const REPLACED: Reason = Reason { code: VarInt::from_u32(2), reason: "a newer connection replaces this one" };
+    pub const REMOVED: Reason =
+        Reason { code: VarInt::from_u32(3), reason: "no link is declared for this name and key" };
+    pub const STOPPING: Reason = Reason { code: VarInt::from_u32(4), reason: "the agent is stopping" };
+
+    impl Reason {
+        pub fn close(&self, connection: &quinn::Connection) {
+            connection.close(self.code, self.reason.as_bytes());
+        }
+    }
+}
+
+pub fn bind(address: SocketAddr) -> std::io::Result<UdpSocket> {
+    let socket = UdpSocket::bind(address)?;
+    SockRef::from(&socket).set_recv_buffer_size(SOCKET_BUFFER)?;
+    SockRef::from(&socket).set_send_buffer_size(SOCKET_BUFFER)?;
+    Ok(socket)
+}
+
+fn transport() -> Arc<TransportConfig> {
+    let mut discovery = MtuDiscoveryConfig::default();
+    discovery.upper_bound(MAX_DATAGRAM);
+    let mut transport = TransportConfig::default();
+    transport
+        .max_concurrent_bidi_streams(VarInt::from_u32(FIRST_STREAM_LIMIT as u32))
+        .max_concurrent_uni_streams(VarInt::from_u32(0))
+        .max_idle_timeout(LONG_SILENCE.try_into().ok())
+        .initial_rtt(INITIAL_RTT)
+        .stream_receive_window(STREAM_WINDOW.into())
+        .receive_window(STRANGER_WINDOW.into())
+        .send_window(LINK_WINDOW.into())
+        .mtu_discovery_config(Some(discovery))
+        .datagram_receive_buffer_size(Some(1024))
+        .datagram_send_buffer_size(1024);
+    Arc::new(transport)
+}
+
+fn endpoint_config() -> EndpointConfig {
+    let mut config = EndpointConfig::default();
+    config.max_udp_payload_size(MAX_DATAGRAM).expect("the size is within QUIC's range");
+    config
+}
+
+pub(super) fn listen(socket: UdpSocket, identity: &Identity) -> anyhow::Result<quinn::Endpoint> {
+    // With the same keys after a restart, the first packet of an old connection gets a stateless reset.
+    let derive = |purpose: &[u8]| sha256(&[purpose, identity.key.pkcs8()].concat());
+    let id_key = u64::from_le_bytes(*derive(b"connection ids").first_chunk().expect("8 of 32 bytes"));
+    let mut config = endpoint_config();
+    config.reset_key(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &derive(b"stateless resets"))));
+    config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
+    let crypto = QuicServerConfig::try_from(tls::server(identity, tls::alpn::LINK)?)?;
+    let mut server = quinn::ServerConfig::with_crypto(Arc::new(crypto));
+    server.transport_config(transport()).max_incoming(1024).incoming_buffer_size_total(4 << 20);
+    Ok(quinn::Endpoint::new(config, Some(server), socket, Arc::new(TokioRuntime))?)
+}
+
+/// The holder of the certificate that the handshake verified.
+pub(super) fn peer(connection: &Connection) -> Option<Peer> {
+    let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer<'static>>>().ok()?;
+    Peer::of(chain.first()?).ok()
+}
+
+/// Gives a verified neighbour its full window.
+pub(super) fn trust(connection: &Connection) {
+    connection.set_receive_window(LINK_WINDOW.into());
+}
+
+/// Keeps the stream limit well ahead of `open`.
+pub(super) fn allow_streams(connection: &Connection, limit: &mut usize, open: usize) {
+    let wanted = (open * 4).next_power_of_two().min(MAX_STREAMS);
+    if wanted > (*limit).max(FIRST_STREAM_LIMIT) {
+        *limit = wanted;
+        connection.set_max_concurrent_bi_streams(VarInt::from_u32(wanted as u32));
+    }
+}
+
+/// Sockets that only dial. The listener's own can't: it may be bound to another of the host's networks.
+#[derive(Default)]
+pub struct Dialler {
+    v4: OnceLock<quinn::Endpoint>,
+    v6: OnceLock<quinn::Endpoint>,
+}
+
+impl Dialler {
+    pub async fn dial(
+        &self,
+        endpoints: &[String],
+        expect: Expect,
+        identity: Option<&Identity>,
+    ) -> anyhow::Result<Connection> {
+        let endpoints: Vec<Endpoint> = endpoints.iter().map(|text| text.parse()).collect::<Result<_, _>>()?;
+        let crypto = QuicClientConfig::try_from(tls::client(expect, identity, tls::alpn::LINK)?)?;
+        let mut config = quinn::ClientConfig::new(Arc::new(crypto));
+        config.transport_config(transport());
+        let config = &config;
+        // An IP address as the server's name keeps the neighbour's own out of the clear text.
+        tcp::dial(&endpoints, |address| async move {
+            anyhow::Ok(self.endpoint(address)?.connect_with(config.clone(), address, "0.0.0.0")?.await?)
+        })
+        .await
+    }
+
+    fn endpoint(&self, remote: SocketAddr) -> anyhow::Result<&quinn::Endpoint> {
+        let (slot, any) = match remote {
+            SocketAddr::V4(_) => (&self.v4, Ipv4Addr::UNSPECIFIED.into()),
+            SocketAddr::V6(_) => (&self.v6, Ipv6Addr::UNSPECIFIED.into()),
+        };
+        if let Some(endpoint) = slot.get() {
+            return Ok(endpoint);
+        }
+        let socket = bind(SocketAddr::new(any, 0)).context("cannot open a UDP socket")?;
+        let endpoint = quinn::Endpoint::new(endpoint_config(), None, socket, Arc::new(TokioRuntime))?;
+        Ok(slot.get_or_init(|| endpoint))
+    }
+
+    pub(super) fn endpoints(&self) -> impl Iterator<Item = &quinn::Endpoint> {
+        self.v4.get().into_iter().chain(self.v6.get())
+    }
+}

@@ -1,0 +1,237 @@
+//! The task that owns a link's connection. It carries out what `Lifecycle` and `Silence` decide.
+
+use std::{
+    future::pending,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use overlay_proto::wire::LinkState;
+use overlay_transport::Expect;
+use quinn::{Connection, ConnectionError, ConnectionStats};
+use tokio::{
+    task::JoinSet,
+    time::{sleep_until, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    Link, Links, Stream,
+    handle::Use,
+    lifecycle::{Facts, Lifecycle, Step},
+    quic::{self, close},
+    silence::{Counters, Silence},
+};
+use crate::{context::Uplink, metrics::LinkMetrics};
+
+/// Enough for a handshake with two seconds of round trip and a lost packet.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Attempts that may overlap.
+const MAX_DIALS: usize = 8;
+/// A smaller change of the round trip isn't worth telling the controller.
+const RTT_STEP: Duration = Duration::from_millis(5);
+
+struct Live {
+    connection: Connection,
+    silence: Silence,
+    counted: ConnectionStats,
+    _acceptor: AbortOnDropHandle<()>,
+}
+
+struct Task {
+    links: Arc<Links>,
+    link: Arc<Link>,
+    metrics: LinkMetrics,
+    lifecycle: Lifecycle,
+    live: Option<Live>,
+    dials: JoinSet<anyhow::Result<Connection>>,
+    /// Why the last connection or attempt failed.
+    fault: String,
+}
+
+pub(super) async fn run(links: Arc<Links>, link: Arc<Link>) {
+    let mut uplink = links.context.uplink.clone();
+    let metrics = links.context.metrics.link(&link.name);
+    let (live, dials, fault) = Default::default();
+    let mut task = Task { links, link, metrics, lifecycle: Lifecycle::new(), live, dials, fault };
+    loop {
+        let deadline = task.advance(&uplink.borrow_and_update().clone());
+        let Task { link, live, dials, .. } = &mut task;
+        tokio::select! {
+            () = link.attention.notified() => {}
+            Ok(()) = uplink.changed() => {}
+            () = async { sleep_until(deadline.unwrap_or_else(Instant::now).into()).await }, if deadline.is_some() => {}
+            error = closed(live) => task.on_closed(error),
+            Some(Ok(dialled)) = dials.join_next() => match dialled {
+                Ok(connection) => task.adopt(connection),
+                Err(error) => task.fault = format!("{error:#}"),
+            },
+        }
+    }
+}
+
+async fn closed(live: &Option<Live>) -> ConnectionError {
+    match live {
+        Some(live) => live.connection.closed().await,
+        None => pending().await,
+    }
+}
+
+impl Task {
+    /// Does what is due, and says when more will be.
+    fn advance(&mut self, uplink: &Uplink) -> Option<Instant> {
+        let offered = self.link.offered.lock().take();
+        if let Some(connection) = offered {
+            self.adopt(connection);
+        }
+        let now = Instant::now();
+        let has_flows = self.link.flows.load(Relaxed) > 0;
+        let mut facts = self.facts(uplink);
+        self.count();
+        if let Some(Live { connection, silence, counted, .. }) = &mut self.live {
+            let frames = counted.frame_rx.stream + counted.frame_tx.stream;
+            let counters = Counters { datagrams_received: counted.udp_rx.datagrams, frames, rtt: counted.path.rtt };
+            if silence.observe(now, counters, has_flows, facts.urged) {
+                // Any datagram has to be acknowledged, and nothing reads it.
+                _ = connection.send_datagram(Bytes::from_static(&[0]));
+            }
+            facts.suspect = silence.is_suspect();
+        }
+        let deadline = loop {
+            match self.lifecycle.step(now, facts) {
+                Step::Connect => self.connect(facts.dials),
+                Step::Close => {
+                    self.live.take().inspect(|live| close::IDLE.close(&live.connection));
+                    self.lifecycle.went_idle();
+                }
+                Step::Wait(deadline) => break deadline,
+            }
+            facts.urged = false;
+        };
+        self.publish();
+        deadline.into_iter().chain(self.live.as_ref().map(|live| live.silence.deadline(now, has_flows))).min()
+    }
+
+    fn facts(&self, uplink: &Uplink) -> Facts {
+        let rtt = self.link.rtt();
+        let declared = self.link.declaration.lock();
+        // The far side wakes the link through a controller, so the link may idle only while both ends have one.
+        let leased = *uplink == Uplink::Starting || uplink.is_connected() && declared.online;
+        Facts {
+            dials: declared.dial,
+            wanted: self.link.streams.load(Relaxed) > 0 || declared.dial && declared.inbound && !leased,
+            used: self.link.used.swap(false, Relaxed),
+            urged: self.link.urged.swap(false, Relaxed),
+            suspect: false,
+            idle: Duration::from_millis(declared.idle_ms),
+            rtt,
+            jitter: rand::random(),
+        }
+    }
+
+    fn connect(&mut self, dials: bool) {
+        if !dials {
+            _ = self.links.wakes.try_send(self.link.name.clone());
+        } else if self.dials.len() < MAX_DIALS {
+            self.metrics.dials.inc();
+            self.dials.spawn(dial(self.links.clone(), self.link.clone()));
+        }
+    }
+
+    fn adopt(&mut self, connection: Connection) {
+        let now = Instant::now();
+        self.dials = JoinSet::new();
+        self.count();
+        quic::trust(&connection);
+        let acceptor = tokio::spawn(accept_streams(self.links.clone(), self.link.clone(), connection.clone()));
+        let silence = Silence::new(now, connection.side().is_client());
+        let live =
+            Live { connection, silence, counted: Default::default(), _acceptor: AbortOnDropHandle::new(acceptor) };
+        self.live.replace(live).inspect(|old| close::REPLACED.close(&old.connection));
+        self.fault.clear();
+        self.lifecycle.connected(now);
+        self.publish();
+    }
+
+    fn on_closed(&mut self, error: ConnectionError) {
+        self.count();
+        self.live = None;
+        match error {
+            ConnectionError::ApplicationClosed(by) if by.error_code == close::IDLE.code => self.lifecycle.went_idle(),
+            error => {
+                self.fault = error.to_string().escape_debug().collect();
+                self.lifecycle.lost();
+            }
+        }
+    }
+
+    fn count(&mut self) {
+        let Some(live) = &mut self.live else { return };
+        let (new, metrics) = (live.connection.stats(), &self.metrics);
+        let old = std::mem::replace(&mut live.counted, new);
+        metrics.sent.inc_by(new.udp_tx.bytes - old.udp_tx.bytes);
+        metrics.received.inc_by(new.udp_rx.bytes - old.udp_rx.bytes);
+        metrics.lost.inc_by(new.path.lost_packets.saturating_sub(old.path.lost_packets));
+        metrics.rtt.set(new.path.rtt.as_secs_f64());
+    }
+
+    /// Tells the link's users and the control stream, if there is anything new.
+    fn publish(&self) {
+        let state = self.lifecycle.state();
+        let connection = self.live.as_ref().map(|live| &live.connection);
+        let detail = if state == LinkState::Down { self.fault.as_str() } else { "" };
+        self.metrics.set_state(state);
+        let changed = self.link.carrier.send_if_modified(|carrier| {
+            let replaced =
+                connection.map(Connection::stable_id) != carrier.connection.as_ref().map(Connection::stable_id);
+            let rtt = connection.map(Connection::min_rtt).or(carrier.rtt);
+            let (old, new) = (carrier.rtt.unwrap_or_default(), rtt.unwrap_or_default());
+            carrier.rtt = rtt;
+            if !replaced && state == carrier.state && detail == carrier.detail {
+                return old.abs_diff(new) > RTT_STEP;
+            }
+            if state != carrier.state {
+                log(&self.link, state, detail);
+            }
+            carrier.generation += u64::from(carrier.state == LinkState::Up);
+            (carrier.connection, carrier.state, carrier.detail) = (connection.cloned(), state, detail.into());
+            true
+        });
+        if changed {
+            self.links.changes.send_replace(());
+        }
+    }
+}
+
+fn log(link: &Link, state: LinkState, detail: &str) {
+    let neighbour = link.name.as_str();
+    match state {
+        LinkState::Idle => tracing::info!(neighbour, "link idle"),
+        LinkState::Up => tracing::info!(neighbour, "link up"),
+        LinkState::Suspect => tracing::warn!(neighbour, "link suspect"),
+        LinkState::Down => tracing::warn!(neighbour, detail, "link down"),
+    }
+}
+
+async fn dial(links: Arc<Links>, link: Arc<Link>) -> anyhow::Result<Connection> {
+    let declared = link.declaration.lock().clone();
+    let expect = Expect::Agent(links.identity.network(), link.name.clone());
+    let dialled = timeout(DIAL_TIMEOUT, links.dialler.dial(&declared.endpoints, expect, Some(&links.identity))).await;
+    let connection = dialled.ok().with_context(|| format!("no answer from {}", declared.endpoints.join(" or ")))??;
+    ensure!(
+        quic::peer(&connection).is_some_and(|peer| declared.key_id == peer.key_id()),
+        "its key is not the enrolled one"
+    );
+    Ok(connection)
+}
+
+async fn accept_streams(links: Arc<Links>, link: Arc<Link>, connection: Connection) {
+    let mut limit = 0;
+    while let Ok((send, recv)) = connection.accept_bi().await {
+        let stream = Stream::new(send, recv, Some(Use::new(link.clone())));
+        quic::allow_streams(&connection, &mut limit, link.streams.load(Relaxed));
+        _ = links.inbound.send(stream).await;
+    }
+}

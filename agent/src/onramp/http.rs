@@ -1,0 +1,188 @@
+//! The HTTP onramp: HTTP/1.1 and HTTP/2, where the request's path is the address.
+
+use std::{
+    borrow::Cow,
+    convert::Infallible,
+    future::pending,
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+};
+use overlay_proto::{Cause, Path, Reach, Refusal, RequestPath, Scope, Token, wire::FlowKind};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::{sleep, timeout},
+};
+
+use super::{GREETING_TIMEOUT, Onramps, lanes::Lane};
+use crate::{
+    access::{Access, Caller},
+    http::{Body, Hop, MAX_BUFFER, Upstream, X_FORWARDED_PROTO, describe, refusal_response, replica},
+    socket::Socket,
+    switch::{Header, rarely},
+};
+
+/// How long a connection may wait between requests, or between HTTP/2 pings.
+const KEEP_ALIVE: Duration = Duration::from_secs(75);
+const MAX_STREAMS: u32 = 256;
+
+struct Client {
+    onramps: Arc<Onramps>,
+    /// Its address, if the connection has no TLS.
+    exposed_from: Option<IpAddr>,
+    has_asked: AtomicBool,
+}
+
+pub(super) async fn serve_tls(onramps: Arc<Onramps>, socket: Socket) {
+    let acceptor = onramps.settings.read().https.clone();
+    if let Ok(Ok(stream)) = timeout(GREETING_TIMEOUT, acceptor.accept(socket)).await {
+        serve(onramps, stream, None).await;
+    }
+}
+
+pub(super) async fn serve(
+    onramps: Arc<Onramps>,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    exposed_from: Option<IpAddr>,
+) {
+    let client = Arc::new(Client { onramps, exposed_from, has_asked: AtomicBool::new(false) });
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(KEEP_ALIVE).max_buf_size(MAX_BUFFER);
+    builder.http2().timer(TokioTimer::new()).keep_alive_interval(KEEP_ALIVE).max_concurrent_streams(MAX_STREAMS);
+    let service = service_fn(|request| client.clone().answer(request));
+    let mute = async {
+        sleep(GREETING_TIMEOUT).await;
+        if client.has_asked.load(Relaxed) {
+            pending::<()>().await;
+        }
+    };
+    tokio::select! {
+        biased;
+        _ = builder.serve_connection_with_upgrades(TokioIo::new(stream), service) => {}
+        () = rarely(mute) => {}
+    }
+}
+
+impl Client {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
+        self.has_asked.store(true, Relaxed);
+        let proxied = request.headers().contains_key(header::PROXY_AUTHORIZATION);
+        let response = self.relay(request).await.unwrap_or_else(|refusal| refuse(&refusal, proxied));
+        let class = usize::from(response.status().as_u16() / 100).clamp(1, 5);
+        self.onramps.context.metrics.http_responses[class - 1].inc();
+        Ok(response)
+    }
+
+    async fn relay(&self, mut request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
+        let context = &self.onramps.context;
+        let bad_request = |why: &dyn std::fmt::Display| context.refuse(Cause::BadRequest, why);
+        let credential = take_credential(request.headers_mut());
+        let token = credential.as_ref().map(token_in);
+        let caller = self.onramps.settings.read().login.caller(token.as_deref(), self.exposed_from, context)?;
+        let (mut request, hop) = Hop::forward(request).map_err(|why| bad_request(&why))?;
+        let uri = std::mem::take(request.uri_mut());
+        let (scope, RequestPath { raw, reach }) = RequestPath::scoped(uri.path()).map_err(|why| bad_request(&why))?;
+        let whole = uri.path_and_query().map_or("", |whole| whole.as_str());
+        let rest = whole.get(uri.path().len() - raw.len()..).unwrap_or_default();
+        let rest = if raw.is_empty() { Cow::Owned(format!("/{rest}")) } else { Cow::Borrowed(rest) };
+        *request.uri_mut() = rest.parse().map_err(|why| bad_request(&why))?;
+        if let Some(Ok(host)) = uri.authority().map(|authority| authority.as_str().try_into()) {
+            request.headers_mut().insert(header::HOST, host);
+        }
+        let proto = if self.exposed_from.is_some() { "http" } else { "https" };
+        request.headers_mut().insert(X_FORWARDED_PROTO, HeaderValue::from_static(proto));
+        let response = self.send((caller, scope.unwrap_or_else(|| context.name.clone())), reach, request).await?;
+        hop.back(response).map_err(|why| context.refuse(Cause::BackendRefused, why))
+    }
+
+    async fn send(
+        &self,
+        key: (Caller, Scope),
+        reach: Reach,
+        mut request: Request<Body>,
+    ) -> Result<Response<Incoming>, Refusal> {
+        let Onramps { lanes, context, .. } = &*self.onramps;
+        let mut kept = lanes.take(&key);
+        loop {
+            let reused = kept.is_some();
+            let mut lane = match kept.take() {
+                Some(lane) => lane,
+                None => Box::pin(self.open_lane(&key, &reach)).await?,
+            };
+            if let Err(refusal) = lane.access.admit(reach.clone()) {
+                lanes.put(key, lane);
+                return Err(refusal);
+            }
+            let again = reused.then(|| replica(&request)).flatten();
+            let failure = match lane.upstream.send(request).await {
+                Ok(response) => {
+                    lanes.put(key, lane);
+                    return Ok(response);
+                }
+                Err(failure) => failure,
+            };
+            let refusal =
+                lane.flow.failure().unwrap_or_else(|| Cause::Reset.at(&context.name, describe(&failure.error)));
+            let retry = failure.unsent.or(again).filter(|_| reused && refusal.cause() == Cause::Reset);
+            request = retry.ok_or(refusal)?;
+        }
+    }
+
+    async fn open_lane(&self, (caller, scope): &(Caller, Scope), reach: &Reach) -> Result<Box<Lane>, Refusal> {
+        let access = Access::new(&self.onramps.context, caller.clone(), scope.clone())?;
+        access.admit(reach.clone())?;
+        let header = Header::new(FlowKind::Http, caller.name.clone(), scope.clone(), Path::default());
+        let checked = access.clone();
+        let (flow, rtt) = self.onramps.flows.open(header, Box::new(move || checked.recheck())).await?;
+        Ok(Box::new(Lane { flow: flow.monitor(), upstream: Upstream::over(flow, false).await, access, rtt }))
+    }
+}
+
+/// Takes the client's credential out of the request: its secret stops here.
+fn take_credential(headers: &mut HeaderMap) -> Option<HeaderValue> {
+    let Some(credential) = headers.remove(header::PROXY_AUTHORIZATION) else {
+        return headers.remove(header::AUTHORIZATION);
+    };
+    if headers.get_all(header::AUTHORIZATION).iter().any(|other| token_in(other).parse::<Token>().is_ok()) {
+        headers.remove(header::AUTHORIZATION);
+    }
+    Some(credential)
+}
+
+/// A bearer token, or a Basic password, which is how a browser sends one.
+fn token_in(credential: &HeaderValue) -> Cow<'_, str> {
+    let text = credential.to_str().unwrap_or_default();
+    match text.split_once(' ') {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.into(),
+        Some((scheme, pair)) if scheme.eq_ignore_ascii_case("basic") => {
+            let pair = STANDARD.decode(pair.trim()).unwrap_or_default();
+            String::from_utf8_lossy(&pair).split_once(':').map_or("", |(_, password)| password).to_owned().into()
+        }
+        _ => text.into(),
+    }
+}
+
+fn refuse(refusal: &Refusal, proxied: bool) -> Response<Body> {
+    let mut response = refusal_response(refusal);
+    if refusal.cause() == Cause::BadToken {
+        if proxied {
+            *response.status_mut() = StatusCode::PROXY_AUTHENTICATION_REQUIRED;
+        }
+        let challenge = if proxied { header::PROXY_AUTHENTICATE } else { header::WWW_AUTHENTICATE };
+        for scheme in [r#"Bearer realm="overlay""#, r#"Basic realm="overlay""#] {
+            response.headers_mut().append(&challenge, HeaderValue::from_static(scheme));
+        }
+    }
+    response
+}
