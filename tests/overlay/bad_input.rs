@@ -85,7 +85,7 @@ fn a_bad_command_names_its_mistake_and_changes_nothing() {
         ("token revoke absent.example", &["absent.example"]),
         ("trace (plant.example --from vendor.example", &["')'"]),
         ("trace (plant.example) --from absent.example", &["absent.example"]),
-        ("status --profile absent.toml", &["absent.toml"]),
+        ("status --profile absent.toml --timeout 500ms", &["absent.toml"]),
     ] {
         assert_eq!(net.try_ctl(command).fails(words).stdout, b"", "{command}");
     }
@@ -97,5 +97,5 @@ fn a_command_says_when_it_has_no_profile_or_no_controller() {
     let mut net = Network::new();
     net.program(CTL).env("HOME", net.path("")).words("status").run().fails(&["OVERLAY_PROFILE"]);
     net.controller.stop();
-    promptly("the failure", || _ = net.try_ctl("status").fails(&[&net.listen.to_string()]));
+    promptly("the failure", || _ = net.try_ctl("status --timeout 500ms").fails(&[&net.listen.to_string()]));
 }
