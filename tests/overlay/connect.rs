@@ -31,7 +31,7 @@ fn a_cut_connection_is_a_failure() {
     server.send("half of an");
     eventually("the bytes are on standard output", || client.stdout() == "half of an");
     server.abort();
-    client.wait().fails(&["reset"]);
+    client.wait().fails(&["cut"]);
 }
 
 #[test]

@@ -31,14 +31,27 @@ fn metrics_count_flows_and_bytes_where_they_pass() {
 }
 
 #[test]
-fn the_controller_is_healthy_and_has_metrics() {
-    let net = Network::new();
-    let own = || net.controller.metrics().lines().filter(|l| l.starts_with("overlay_controller_")).collect::<String>();
+fn the_controller_counts_agents_and_commits_each_change_through_raft() {
+    let Chain { net, plant, .. } = &mut Chain::new();
     Http::new(&net.controller.status).get("/healthz").ok();
-    let before = own();
-    let _agent = net.agent("solo.example").start();
-    eventually("the metrics show the agent", || own() != before);
-    assert!(net.controller.metric("process_resident_memory_bytes") > 0);
+    net.controller.await_metric("agents state=online", 3);
+    net.controller.await_metric("links state=up", 2);
+    let index = net.controller.metric("raft_applied_index");
+    net.allow("other.example", ECHO);
+    assert!(net.controller.metric("raft_applied_index") > index);
+    plant.kill();
+    net.controller.await_metric("agents state=offline", 1);
+}
+
+#[test]
+fn a_change_is_sent_only_to_the_agents_that_it_affects() {
+    let Chain { net, .. } = &Chain::new();
+    let updates_for = |change: &str| {
+        let before = net.controller.metric("updates_sent_total");
+        net.ctl(change);
+        net.controller.metric("updates_sent_total") - before
+    };
+    eventually("a token costs one update", || updates_for("token create desk.vendor.example") == 1);
 }
 
 #[test]
