@@ -91,6 +91,7 @@ fn http_requests_let_a_link_go_idle() {
     let mut connection = site.desk().open().unwrap();
     connection.get(API).ok();
     site.vendor.await_metric("link_state neighbour=left.example state=idle", 1);
+    site.plant.await_metric("flows role=destination", 0);
     connection.get(API).ok();
     assert_eq!(site.vendor.metric("link_dials_total neighbour=left.example"), 2);
 }

@@ -94,7 +94,8 @@ impl Drop for Flow {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         state.abandoned = true;
-        state.wake(Party::Keeper);
+        // A waker that the user leaves behind would take the path's next wake-up away from the keeper.
+        [Party::Reader, Party::Writer, Party::Keeper].into_iter().for_each(|party| state.wake(party));
     }
 }
 
