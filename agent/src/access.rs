@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use overlay_proto::{Action, Cause, Policy, Reach, Refusal, Scope, Selection, Timestamp, Token, Verdict, View};
+use overlay_proto::{Action, Cause, Policy, Reach, Refusal, Scope, Timestamp, Token, Verdict, View};
 use parking_lot::Mutex;
 
 use crate::context::Context;
@@ -22,10 +22,9 @@ impl Caller {
 
     /// A name that the host's owner has chosen, which must be one that this agent owns.
     pub fn local(name: Scope, context: &Context) -> Result<Self, Refusal> {
-        let (view, now) = (context.view(), Timestamp::now());
-        match view.route_to(&name, now).map(|route| view.select(&context.name, route, now)) {
-            Some(Selection::Local) => Ok(Self::named(name)),
-            _ => Err(context.refuse(Cause::Denied, format_args!("this agent does not own the name {name}"))),
+        match context.owns(&name) {
+            true => Ok(Self::named(name)),
+            false => Err(context.refuse(Cause::Denied, format_args!("this agent does not own the name {name}"))),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, sync::Arc};
 
-use overlay_proto::{Cause, Endpoint, Refusal, Scope, View};
+use overlay_proto::{Cause, Endpoint, Refusal, Scope, Selection, Timestamp, View};
 use tokio::{sync::watch, task::JoinSet};
 
 use crate::metrics::Metrics;
@@ -34,6 +34,12 @@ pub struct Context {
 impl Context {
     pub fn view(&self) -> Arc<View> {
         self.view.borrow().clone()
+    }
+
+    /// Whether traffic for `scope` ends at this agent.
+    pub fn owns(&self, scope: &Scope) -> bool {
+        let (view, now) = (self.view(), Timestamp::now());
+        view.route_to(scope, now).is_some_and(|route| view.select(&self.name, route, now) == Selection::Local)
     }
 
     /// Makes a refusal in this agent's name, and counts it.

@@ -145,6 +145,9 @@ impl Visit {
             if backend.is_some_and(|backend| !nodes.services.read().has(&visit.access.scope, &backend)) {
                 return Err(nodes.context.refuse(Cause::Reset, "the service is no longer exposed"));
             }
+            if !nodes.context.owns(&visit.access.scope) {
+                return Err(nodes.context.refuse(Cause::Reset, "the scope now belongs to another agent"));
+            }
             visit.access.recheck()
         })
     }
