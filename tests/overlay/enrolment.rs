@@ -105,7 +105,7 @@ fn a_change_that_would_strand_an_agent_needs_force() {
     }
     site.desk().get(API).ok();
     site.net.ctl("link remove plant.example cloud.example --force");
-    site.desk().refused(API, 503, "unreachable");
+    site.desk().refused(API, 404, "no_route");
 }
 
 #[test]

@@ -61,7 +61,7 @@ fn a_link_that_nothing_answers_is_unreachable_and_down() {
     let (near, far) = (net.agent("near.example").start(), net.agent("far.example").expose("/api", &web).start());
     net.allow("near.example", "(far.example)/#");
     let client = near.client(&net.token("near.example"));
-    assert_mentions(&client.refused("/(far.example)/api", 503, "unreachable"), &["at near.example"]);
+    assert_mentions(&client.refused("/(far.example)/api", 404, "no_route"), &["at near.example", "no link"]);
 
     net.ctl(format!("link add near.example far.example --endpoint {}", Port::free()));
     assert_mentions(&client.refused("/(far.example)/api", 503, "unreachable"), &["at near.example", "far.example"]);

@@ -42,7 +42,7 @@ impl Switch {
         if let Some(pinned) = pinned.filter(|pinned| route.is_none_or(|route| is_unsure(route, pinned, me.as_str()))) {
             route = pinned.parse().ok().and_then(|pinned| view.route_to(&pinned, now));
         }
-        let no_owner = || Plan::Nowhere(Cause::NoRoute, format!("no agent serves ({scope})"));
+        let no_owner = || Plan::Nowhere(Cause::NoRoute, format!("no link leads to an agent that serves ({scope})"));
         let Some(route) = route else { return no_owner() };
         let Selection::Onward(choices) = view.select(me, route, now) else { return Plan::Local };
         let ways = choices.iter().filter(|choice| !header.has_passed(choice.neighbour)).filter_map(|choice| {
