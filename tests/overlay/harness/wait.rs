@@ -14,7 +14,7 @@ pub const PATIENCE: Duration = Duration::from_secs(45);
 /// The promise is one second. This leaves room for a loaded machine, and still rules out sitting through a timeout.
 const PROMPT: Duration = Duration::from_secs(3);
 
-/// The pause between polls doubles up to this, since a poll may start a process.
+/// The pause between polls grows to this, since a poll may start a process.
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) static RUNTIME: LazyLock<Runtime> =
@@ -28,11 +28,10 @@ pub fn eventually(what: &str, check: impl FnMut() -> bool) {
 
 #[track_caller]
 pub(super) fn within(limit: Duration, what: &str, mut check: impl FnMut() -> bool) {
-    let (start, mut pause) = (Instant::now(), Duration::from_millis(2));
+    let start = Instant::now();
     while !check() {
         assert!(start.elapsed() < limit, "waited {limit:?} in vain until {what}");
-        thread::sleep(pause);
-        pause = LONGEST_PAUSE.min(pause * 2);
+        thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(2), LONGEST_PAUSE));
     }
 }
 
