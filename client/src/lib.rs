@@ -26,3 +26,6 @@ mod connection;
 pub use client::{Client, Error};
 pub use connection::Connection;
 pub use overlay_proto::{Address, Cause, Endpoint, Refusal, Token};
+
+#[cfg(test)]
+mod tests;

@@ -5,7 +5,7 @@ use std::{cell::RefCell, io, path::Path, time::Duration};
 use anyhow::{Context, anyhow, ensure};
 use backon::{ConstantBuilder, Retryable};
 use overlay_proto::{
-    Address, Scope,
+    Address, Cause, Scope,
     wire::{self, admin_client::AdminClient, change_request::Change},
 };
 use overlay_transport::{Profile, grpc, tcp};
@@ -136,7 +136,16 @@ impl Admin {
     pub async fn trace(&mut self, from: &Scope, address: &Address) -> anyhow::Result<wire::Answer> {
         let timeout_ms = self.deadline.budget_ms();
         let request = wire::TraceRequest { from: from.to_string(), address: address.to_string(), timeout_ms };
-        self.deadline.reply(self.client.trace(request)).await
+        // A probe that can't start is a failed trace with no hops, so that scripts read one form.
+        let unsent = |status: Status| {
+            let cause = match status.code() {
+                Code::FailedPrecondition | Code::DeadlineExceeded => Cause::Unreachable,
+                Code::InvalidArgument | Code::NotFound => Cause::BadRequest,
+                _ => return Err(status),
+            };
+            Ok(Response::new(wire::Answer { refusal: Some(cause.at(from, status.message())), ..Default::default() }))
+        };
+        self.deadline.reply(async { self.client.trace(request).await.or_else(unsent) }).await
     }
 
     pub async fn status(&mut self) -> anyhow::Result<wire::NetworkStatus> {

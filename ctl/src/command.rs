@@ -9,7 +9,7 @@ mod status;
 mod token;
 mod trace;
 
-use crate::Global;
+use crate::{Global, change::Made};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -30,15 +30,20 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, global: &Global) -> anyhow::Result<()> {
+        self.execute(global).await?.map_or(Ok(()), |made| made.report(global))
+    }
+
+    /// Gives the change that it made, if that is still to be reported.
+    pub async fn execute(self, global: &Global) -> anyhow::Result<Option<Made>> {
         match self {
-            Self::Invite(command) => command.run(global).await,
-            Self::Agent(command) => command.run(global).await,
-            Self::Link(command) => command.run(global).await,
-            Self::Route(command) => command.run(global).await,
-            Self::Grant(command) => command.run(global).await,
-            Self::Token(command) => command.run(global).await,
-            Self::Trace(command) => command.run(global).await,
-            Self::Status(command) => command.run(global).await,
+            Self::Invite(command) => command.execute(global).await,
+            Self::Agent(command) => command.execute(global).await,
+            Self::Link(command) => command.execute(global).await,
+            Self::Route(command) => command.execute(global).await,
+            Self::Grant(command) => command.execute(global).await,
+            Self::Token(command) => command.run(global).await.map(|()| None),
+            Self::Trace(command) => command.run(global).await.map(|()| None),
+            Self::Status(command) => command.run(global).await.map(|()| None),
         }
     }
 }

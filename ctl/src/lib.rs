@@ -4,6 +4,7 @@ mod admin;
 mod change;
 mod command;
 mod connect;
+mod demo;
 mod duration;
 mod output;
 
@@ -22,6 +23,7 @@ const CLOSED_PIPE: u8 = 141;
     version,
     max_term_width = 120,
     after_help = "Examples:
+  overlayctl demo
   export OVERLAY_PROFILE=ctl/admin.toml
   overlayctl invite plant.example --via cloud.example
   overlayctl grant add desk.vendor.example '(robot.plant.example)/api/#' --allow connect
@@ -50,6 +52,7 @@ struct Global {
 
 #[derive(Subcommand)]
 enum Command {
+    Demo(demo::Demo),
     #[command(flatten)]
     Operator(command::Command),
     Connect(connect::Connect),
@@ -57,17 +60,11 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Cli { command, global } = Cli::parse();
-    let outcome = overlay_daemon::runtime().context("cannot start the runtime").and_then(|runtime| {
-        let outcome = runtime.block_on(async {
-            match command {
-                Command::Operator(command) => command.run(&global).await,
-                Command::Connect(connect) => connect.run(&global).await,
-            }
-        });
-        // A read of standard input, or a DNS lookup, may never return.
-        runtime.shutdown_background();
-        outcome
-    });
+    let outcome = match command {
+        Command::Demo(demo) => demo.run(&global),
+        Command::Operator(command) => block_on(command.run(&global)),
+        Command::Connect(connect) => block_on(connect.run(&global)),
+    };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::ClosedPipe>() => ExitCode::from(CLOSED_PIPE),
@@ -76,6 +73,14 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = overlay_daemon::runtime().context("cannot start the runtime")?;
+    let outcome = runtime.block_on(command);
+    // A read of standard input, or a DNS lookup, may never return.
+    runtime.shutdown_background();
+    outcome
 }
 
 #[cfg(test)]

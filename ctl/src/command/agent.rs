@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     Global,
     admin::Admin,
-    change::{self, Force, texts},
+    change::{self, Force, Made, texts},
     output::{self, Listed, label, present, time},
 };
 
@@ -63,17 +63,19 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> anyhow::Result<()> {
+    pub async fn execute(self, global: &Global) -> anyhow::Result<Option<Made>> {
         let (change, force) = match self {
-            Self::List => return output::list(&Admin::connect(global).await?.agents(None).await?, global.json),
-            Self::Show { name } => return show(&name, global).await,
+            Self::List => {
+                return output::list(&Admin::connect(global).await?.agents(None).await?, global.json).map(|()| None);
+            }
+            Self::Show { name } => return show(&name, global).await.map(|()| None),
             Self::Set { name, own, disown, description } => {
                 let set = SetAgent { name: name.to_string(), own: texts(&own), disown: texts(&disown), description };
                 (Change::SetAgent(set), false)
             }
             Self::Revoke { name, force } => (Change::RevokeAgent(RevokeAgent { name: name.to_string() }), force.force),
         };
-        change::make(global, change, force).await?.report(global)
+        change::make(global, change, force).await.map(Some)
     }
 }
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     Global,
     admin::Admin,
-    change,
+    change::{self, Made},
     duration::Lifetime,
     output::{self, Listed, label},
 };
@@ -49,7 +49,7 @@ A forwarded port acts in its agent's name, and a client in its token's.")]
     },
     /// Remove one grant by its id, or every allow and deny with this FROM and ADDRESS
     #[command(after_help = "Examples:
-  overlayctl grant remove 5f3a9c1e
+  overlayctl grant remove g7
   overlayctl grant remove desk.vendor.example '(robot.plant.example)/api/#'")]
     Remove {
         /// A grant's id, or the FROM of the grants to remove
@@ -97,14 +97,16 @@ impl Terms {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> anyhow::Result<()> {
+    pub async fn execute(self, global: &Global) -> anyhow::Result<Option<Made>> {
         let change = match self {
             Self::Add { terms, allow } => terms.grant(&allow, false),
             Self::Deny { terms, actions } => terms.grant(&actions, true),
             Self::Remove { id_or_from, address } => Change::RemoveGrant(removal(id_or_from.trim(), address)?),
-            Self::List => return output::list(&Admin::connect(global).await?.grants().await?, global.json),
+            Self::List => {
+                return output::list(&Admin::connect(global).await?.grants().await?, global.json).map(|()| None);
+            }
         };
-        change::make(global, change, false).await?.report(global)
+        change::make(global, change, false).await.map(Some)
     }
 }
 

@@ -9,7 +9,7 @@ use overlay_proto::{
 
 use crate::{
     Global,
-    change::{self, Force, text_or_empty, texts},
+    change::{self, Force, Made, text_or_empty, texts},
     duration::Lifetime,
 };
 
@@ -54,7 +54,7 @@ fn host(text: &str) -> Result<String, ScopeError> {
 }
 
 impl Invite {
-    pub async fn run(self, global: &Global) -> anyhow::Result<()> {
+    pub async fn execute(self, global: &Global) -> anyhow::Result<Option<Made>> {
         let invite = wire::Invite {
             name: self.name.to_string(),
             via: text_or_empty(self.via),
@@ -64,6 +64,6 @@ impl Invite {
             tls_names: self.tls_name,
             endpoint: text_or_empty(self.endpoint),
         };
-        change::make(global, Change::Invite(invite), self.force.force).await?.report(global)
+        change::make(global, Change::Invite(invite), self.force.force).await.map(Some)
     }
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::{
     Global,
     admin::Admin,
-    change::{self, Force},
+    change::{self, Force, Made},
     duration,
     output::{self, Listed, label, present},
 };
@@ -111,7 +111,7 @@ impl Settings {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> anyhow::Result<()> {
+    pub async fn execute(self, global: &Global) -> anyhow::Result<Option<Made>> {
         let (change, force) = match self {
             Self::Add { ends, settings } => (Change::AddLink(settings.between(ends)), false),
             Self::Set { ends, settings, force } => (Change::SetLink(settings.between(ends)), force.force),
@@ -119,10 +119,11 @@ impl Command {
                 (Change::RemoveLink(LinkEnds { from: from.to_string(), to: to.to_string() }), force.force)
             }
             Self::List { on } => {
-                return output::list(&Admin::connect(global).await?.links(on.as_ref()).await?, global.json);
+                return output::list(&Admin::connect(global).await?.links(on.as_ref()).await?, global.json)
+                    .map(|()| None);
             }
         };
-        change::make(global, change, force).await?.report(global)
+        change::make(global, change, force).await.map(Some)
     }
 }
 

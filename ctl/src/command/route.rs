@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::{
     Global,
     admin::Admin,
-    change::{self, text_or_empty},
+    change::{self, Made, text_or_empty},
     duration::Lifetime,
     output::{self, Listed, label, present, time},
 };
@@ -64,7 +64,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> anyhow::Result<()> {
+    pub async fn execute(self, global: &Global) -> anyhow::Result<Option<Made>> {
         let change = match self {
             Self::Add { pattern, on, via, cost, expires } => Change::AddRoute(AddRoute {
                 pattern: pattern.to_string(),
@@ -79,10 +79,11 @@ impl Command {
                 via: text_or_empty(via),
             }),
             Self::List { on } => {
-                return output::list(&Admin::connect(global).await?.routes(on.as_ref()).await?, global.json);
+                return output::list(&Admin::connect(global).await?.routes(on.as_ref()).await?, global.json)
+                    .map(|()| None);
             }
         };
-        change::make(global, change, false).await?.report(global)
+        change::make(global, change, false).await.map(Some)
     }
 }
 

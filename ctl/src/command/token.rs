@@ -50,7 +50,7 @@ A token says who a client is. Grants say what that name may reach.")]
     List,
     /// Revoke a token, or all of a name's tokens, and close their flows
     #[command(after_help = "Examples:
-  overlayctl token revoke 5f3a9c1e
+  overlayctl token revoke t7
   overlayctl token revoke desk.vendor.example")]
     Revoke {
         /// An id from `token list`, or a name
