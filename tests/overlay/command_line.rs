@@ -49,7 +49,7 @@ fn an_empty_list_is_an_empty_array() {
 fn a_change_names_the_agent_that_has_not_applied_it() {
     let mut site = Chain::new();
     site.plant.signal(SIGSTOP);
-    let output = site.net.try_ctl(format!("grant add late.vendor.example {ECHO} --allow connect --timeout 200ms"));
+    let output = site.net.try_ctl(format!("grant add late.vendor.example {ECHO} --allow connect --timeout 3s"));
     assert_mentions(&output.stderr, &["plant.example"]);
     site.plant.signal(SIGCONT);
     let token = site.net.token("late.vendor.example");

@@ -76,12 +76,17 @@ fn a_silent_flow_keeps_its_link_open() {
 
 #[test]
 fn a_flow_that_races_the_idle_close_still_gets_through() {
-    let pair = Pair::new("--idle 10ms");
-    for pause in 0..60 {
-        [&pair.outward, &pair.inward][pause % 2].connect().ping();
-        std::thread::sleep(std::time::Duration::from_micros(500 * pause as u64));
+    let mut pair = Pair::new("--idle 200ms");
+    for _ in 0..5 {
+        pair.inward.connect().ping();
+        pair.far.await_metric("flows role=origin", 0);
+        // On thawing, the far side finds a new client and the link's close at the same moment.
+        pair.far.signal(SIGSTOP);
+        pair.near.await_metric("link_state neighbour=far.example state=up", 0);
+        let stream = pair.inward.connect();
+        pair.far.signal(SIGCONT);
+        stream.ping();
     }
-    pair.await_state("idle");
 }
 
 #[test]

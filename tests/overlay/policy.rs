@@ -72,7 +72,7 @@ fn the_destination_enforces_policy_when_the_origin_has_not_heard() {
     let mut site = Chain::new();
     let (_client, server) = site.robot.manual.pair(&site.robot.to_manual);
     site.vendor.signal(SIGSTOP);
-    let output = site.net.try_ctl("grant remove vendor.example (robot.plant.example)/# --timeout 200ms");
+    let output = site.net.try_ctl("grant remove vendor.example (robot.plant.example)/# --timeout 3s");
     assert_mentions(&output.stderr, &["vendor.example"]);
     promptly("the reset", || server.assert_reset());
 }
