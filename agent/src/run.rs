@@ -38,6 +38,9 @@ const FAREWELL: Duration = Duration::from_millis(500);
 /// QUIC sends nothing more once a connection closes, so the flows' last records get this long to leave first.
 const LAST_PACKETS: Duration = Duration::from_millis(50);
 
+/// With port 0, the UDP port that the kernel picks may be taken for TCP.
+const PORT_REDRAWS: usize = 16;
+
 pub struct Agent {
     options: Options,
     name: Scope,
@@ -129,11 +132,15 @@ impl Daemon for Agent {
         // Whatever can fail on this host does so before the invitation is used.
         let invitation = secret(options.join.as_deref(), options.join_file.as_deref()).context("bad invitation")?;
         let data = Arc::new(DataDir::open(&options.data)?);
-        let bind = |address| link::bind(address).with_context(|| format!("--listen: cannot listen on {address}"));
-        let socket = options.listen.map(bind).transpose()?;
-        let listen = socket.as_ref().map(|socket| socket.local_addr()).transpose()?;
         let (listeners, dialler) = (Listeners::default(), Dialler::default());
-        let prepared = Prepared::new(&options, &listeners, listen)?;
+        let bind = || {
+            let udp = |address| link::bind(address).with_context(|| format!("--listen: cannot listen on {address}"));
+            let socket = options.listen.map(udp).transpose()?;
+            let listen = socket.as_ref().map(|socket| socket.local_addr()).transpose()?;
+            anyhow::Ok((socket, listen, Prepared::new(&options, &listeners, listen)?))
+        };
+        let redraws = if options.listen.is_some_and(|address| address.port() == 0) { PORT_REDRAWS } else { 0 };
+        let (socket, listen, prepared) = (0..redraws).fold(bind(), |bound, _| bound.or_else(|_| bind()))?;
         let Standing { identity, onramp, me, view, controllers } =
             Standing::obtain(&data, invitation, &dialler, &status).await?;
         tracing::info!(name = %me.name, network = %identity.network(), release = overlay_proto::RELEASE, "starting");

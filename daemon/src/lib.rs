@@ -3,6 +3,7 @@
 mod config;
 mod data;
 mod log;
+mod memory;
 mod process;
 mod status;
 

@@ -10,7 +10,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Common, Status, config, log::Log};
+use crate::{Common, Status, config, log::Log, memory};
 
 /// How long to wait at exit for blocking work, such as a DNS lookup that nothing answers.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
@@ -85,6 +85,7 @@ async fn run<D: Daemon>(options: D::Options, log: &Log) -> anyhow::Result<()> {
     status.register_process();
     let listener = first.metrics.map(tcp::listen).transpose().context("--metrics")?;
     let _endpoints = listener.map(|listener| AbortOnDropHandle::new(tokio::spawn(status.clone().serve(listener))));
+    let _trimmer = AbortOnDropHandle::new(tokio::spawn(memory::trim()));
     let mut daemon = tokio::select! {
         daemon = D::start(options, status.clone()) => daemon?,
         () = signals.stop_requested() => return Ok(()),

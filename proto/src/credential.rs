@@ -4,9 +4,12 @@
 
 use std::{fmt, str::FromStr};
 
-use aws_lc_rs::digest;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use prost::Message;
+use ring::{
+    digest,
+    rand::{SecureRandom, SystemRandom},
+};
 
 use crate::{Invitation, UnknownVersion, WIRE_VERSION, check_version};
 
@@ -42,7 +45,7 @@ pub struct Secret(pub [u8; 16]);
 impl Secret {
     pub fn generate() -> Self {
         let mut bytes = [0; 16];
-        aws_lc_rs::rand::fill(&mut bytes).expect("the system has randomness");
+        SystemRandom::new().fill(&mut bytes).expect("the system has randomness");
         Self(bytes)
     }
 

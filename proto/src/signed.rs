@@ -2,11 +2,11 @@
 
 use std::{fmt, sync::Arc};
 
-use aws_lc_rs::{
+use prost::Message;
+use ring::{
     rand::SystemRandom,
     signature::{ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair, UnparsedPublicKey},
 };
-use prost::Message;
 
 use crate::wire::{Announcement, Application, Signed};
 
@@ -47,7 +47,8 @@ impl Key {
     }
 
     pub fn from_pkcs8(der: &[u8]) -> Result<Self, SignatureError> {
-        let pair = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, der).map_err(|_| SignatureError::Key)?;
+        let pair = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, der, &SystemRandom::new())
+            .map_err(|_| SignatureError::Key)?;
         Ok(Self { pair: Arc::new(pair), pkcs8: der.into() })
     }
 

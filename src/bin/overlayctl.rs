@@ -1,8 +1,5 @@
 //! The command line.
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() -> std::process::ExitCode {
     overlay_ctl::main()
 }

@@ -9,7 +9,7 @@ use std::{
 use rustls::{
     CipherSuite, ClientConfig, ConfigBuilder, ServerConfig, WantsVerifier,
     client::Resumption,
-    crypto::{CryptoProvider, aws_lc_rs},
+    crypto::{CryptoProvider, ring},
     pki_types::ServerName,
     server::NoServerSessionStorage,
 };
@@ -27,7 +27,7 @@ pub mod alpn {
 
 /// AES-128-GCM comes first, as the fastest suite on processors with AES instructions.
 pub(crate) static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-    let mut provider = aws_lc_rs::default_provider();
+    let mut provider = ring::default_provider();
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
     Arc::new(provider)
 });

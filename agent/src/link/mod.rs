@@ -10,6 +10,7 @@ mod quic;
 mod silence;
 mod stream;
 mod task;
+mod udp;
 
 use std::{collections::HashMap, sync::Arc};
 

@@ -1,25 +1,28 @@
 //! QUIC endpoints and their settings.
 
 use std::{
+    io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use anyhow::Context;
-use aws_lc_rs::hmac;
 use overlay_proto::{Endpoint, sha256};
 use overlay_transport::{Expect, Identity, Peer, tcp, tls};
 use quinn::{
-    Connection, EndpointConfig, MtuDiscoveryConfig, TokioRuntime, TransportConfig, VarInt,
+    Connection, EndpointConfig, MtuDiscoveryConfig, Runtime, ServerConfig, TokioRuntime, TransportConfig, VarInt,
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
 use quinn_proto::HashedConnectionIdGenerator;
+use ring::hmac;
 use rustls::pki_types::CertificateDer;
 use socket2::SockRef;
 
-/// Doubles throughput on loopback and jumbo frames. quinn sends ten datagrams in one call, which must fit in 64 KiB.
-const MAX_DATAGRAM: u16 = 6500;
+use super::udp::{Batching, MAX_RECEIVE};
+
+/// How far MTU discovery goes. Much of the cost is per datagram, so jumbo frames and loopback gain by it.
+const MAX_DATAGRAM: u16 = 32_750;
 /// Absorbs a burst while the agent is busy. The kernel caps it at `net.core.rmem_max` and `wmem_max`.
 const SOCKET_BUFFER: usize = 4 << 20;
 /// A silent link is suspect long before this. It closes late, so that an outage doesn't flap it.
@@ -58,7 +61,7 @@ pub mod close {
     }
 }
 
-pub fn bind(address: SocketAddr) -> std::io::Result<UdpSocket> {
+pub fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
     let socket = UdpSocket::bind(address)?;
     SockRef::from(&socket).set_recv_buffer_size(SOCKET_BUFFER)?;
     SockRef::from(&socket).set_send_buffer_size(SOCKET_BUFFER)?;
@@ -85,8 +88,13 @@ fn transport() -> Arc<TransportConfig> {
 
 fn endpoint_config() -> EndpointConfig {
     let mut config = EndpointConfig::default();
-    config.max_udp_payload_size(MAX_DATAGRAM).expect("the size is within QUIC's range");
+    config.max_udp_payload_size(MAX_RECEIVE).expect("the size is within QUIC's range");
     config
+}
+
+fn endpoint(config: EndpointConfig, server: Option<ServerConfig>, socket: UdpSocket) -> io::Result<quinn::Endpoint> {
+    let socket = Batching::over(TokioRuntime.wrap_udp_socket(socket)?);
+    quinn::Endpoint::new_with_abstract_socket(config, server, socket, Arc::new(TokioRuntime))
 }
 
 pub(super) fn listen(socket: UdpSocket, identity: &Identity) -> anyhow::Result<quinn::Endpoint> {
@@ -97,9 +105,9 @@ pub(super) fn listen(socket: UdpSocket, identity: &Identity) -> anyhow::Result<q
     config.reset_key(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &derive(b"stateless resets"))));
     config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
     let crypto = QuicServerConfig::try_from(tls::server(identity, tls::alpn::LINK)?)?;
-    let mut server = quinn::ServerConfig::with_crypto(Arc::new(crypto));
+    let mut server = ServerConfig::with_crypto(Arc::new(crypto));
     server.transport_config(transport()).max_incoming(1024).incoming_buffer_size_total(4 << 20);
-    Ok(quinn::Endpoint::new(config, Some(server), socket, Arc::new(TokioRuntime))?)
+    Ok(endpoint(config, Some(server), socket)?)
 }
 
 /// The holder of the certificate that the handshake verified.
@@ -157,7 +165,7 @@ impl Dialler {
             return Ok(endpoint);
         }
         let socket = bind(SocketAddr::new(any, 0)).context("cannot open a UDP socket")?;
-        let endpoint = quinn::Endpoint::new(endpoint_config(), None, socket, Arc::new(TokioRuntime))?;
+        let endpoint = endpoint(endpoint_config(), None, socket)?;
         Ok(slot.get_or_init(|| endpoint))
     }
 

@@ -6,8 +6,8 @@ use std::{
     time::Duration,
 };
 
-use aws_lc_rs::digest::{self, Context, SHA256};
 use rand::{Rng, SeedableRng, rngs::StdRng};
+use ring::digest::{self, Context, SHA256};
 
 use super::PATIENCE;
 
