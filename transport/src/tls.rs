@@ -27,6 +27,7 @@ pub mod alpn {
 
 /// AES-128-GCM comes first, as the fastest suite on processors with AES instructions.
 pub(crate) static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but the faster AES-GCM with AVX2")]
     let mut provider = ring::default_provider();
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
     Arc::new(provider)
