@@ -24,8 +24,8 @@ const PATIENCE: Duration = Duration::from_millis(750);
 const SHORT_PATIENCE: Duration = Duration::from_millis(350);
 /// The wait for an answer over a healthy link, which covers the later hops and the backend.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
-/// A connection that closes as a stream opens, having just gone idle, is worth this many tries in all.
-const TRIES_PER_LINK: usize = 2;
+/// Before a stream opens again on a link whose connection closed under the last, perhaps by going idle.
+const REOPEN_PAUSE: Duration = Duration::from_millis(5);
 
 pub enum Outcome {
     Local,
@@ -93,9 +93,8 @@ impl Switch {
         patience: Duration,
         last: bool,
     ) -> Result<(Answer, Stream), String> {
-        let deadline = Instant::now() + patience;
-        for _ in 0..TRIES_PER_LINK {
-            let left = deadline.saturating_duration_since(Instant::now());
+        let deadline = Instant::now() + patience + way.link.rtt() * 2;
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             let mut stream = way.link.open(Traffic::Data, left).await?;
             let rtt_us = way.link.rtt().as_micros() as u32;
             let open = header.leaving(Hop { agent: self.context.name.to_string(), cost: way.cost, rtt_us }, attempts);
@@ -108,7 +107,7 @@ impl Switch {
             };
             match answer {
                 Some(Ok(answer)) => return Ok((answer, stream)),
-                Some(Err(_)) => tokio::task::yield_now().await,
+                Some(Err(_)) => sleep(REOPEN_PAUSE).await,
                 None => return Err("does not answer".into()),
             }
         }
