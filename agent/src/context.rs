@@ -3,9 +3,14 @@
 use std::{fmt::Display, sync::Arc};
 
 use overlay_proto::{Cause, Endpoint, Refusal, Scope, Selection, Timestamp, View};
-use tokio::{sync::watch, task::JoinSet};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
 
 use crate::metrics::Metrics;
+
+pub use overlay_proto::wire::from_agent::Body as Request;
 
 /// How the agent's own control stream runs.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -28,6 +33,7 @@ pub struct Context {
     /// A new `Arc` whenever anything that admits a flow may have changed. It closes when the agent stops.
     pub view: watch::Receiver<Arc<View>>,
     pub uplink: watch::Receiver<Uplink>,
+    pub requests: mpsc::Sender<Request>,
     pub metrics: Metrics,
 }
 
@@ -40,6 +46,13 @@ impl Context {
     pub fn owns(&self, scope: &Scope) -> bool {
         let (view, now) = (self.view(), Timestamp::now());
         view.route_to(scope, now).is_some_and(|route| view.select(&self.name, route, now) == Selection::Local)
+    }
+
+    /// Asks something of the controller. It is dropped if there is none or it is behind, so ask again until it is done.
+    pub fn request(&self, request: Request) {
+        if *self.uplink.borrow() != Uplink::Lost {
+            _ = self.requests.try_send(request);
+        }
     }
 
     /// Makes a refusal in this agent's name, and counts it.

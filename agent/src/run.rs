@@ -38,6 +38,8 @@ const FAREWELL: Duration = Duration::from_millis(500);
 /// QUIC sends nothing more once a connection closes, so the flows' last records get this long to leave first.
 const LAST_PACKETS: Duration = Duration::from_millis(50);
 
+/// Requests that wait for the control stream.
+const REQUEST_QUEUE: usize = 256;
 /// With port 0, the UDP port that the kernel picks may be taken for TCP.
 const PORT_REDRAWS: usize = 16;
 
@@ -148,9 +150,15 @@ impl Daemon for Agent {
         let metrics = Metrics::new(&status);
         metrics.certificate_expiry.set(me.expires_at as f64 / 1000.0);
         let (view, uplink) = (Arc::new(watch::Sender::new(Arc::new(view))), watch::Sender::new(Uplink::Starting));
-        let context =
-            Arc::new(Context { name: me.name.clone(), view: view.subscribe(), uplink: uplink.subscribe(), metrics });
-        let (links, events) = Links::new(context.clone(), identity.clone(), dialler, socket)?;
+        let (requests, requested) = mpsc::channel(REQUEST_QUEUE);
+        let context = Arc::new(Context {
+            name: me.name.clone(),
+            view: view.subscribe(),
+            uplink: uplink.subscribe(),
+            requests,
+            metrics,
+        });
+        let (links, streams) = Links::new(context.clone(), identity.clone(), dialler, socket)?;
         let (switch, local) = Switch::new(context.clone(), links.clone());
         let flows = Flows::new(context.clone(), switch.clone());
         let nodes = Nodes::new(context.clone(), flows.clone());
@@ -173,13 +181,14 @@ impl Daemon for Agent {
         agent.enforce(options, prepared)?;
         agent.tasks.spawn(links.clone().serve());
         agent.tasks.spawn(onramps.sweep());
-        agent.tasks.spawn(dispatch(events.streams, local, switch.clone(), nodes));
+        agent.tasks.spawn(switch.clone().retire_idle_routes());
+        agent.tasks.spawn(dispatch(streams, local, switch.clone(), nodes));
         let publisher =
             Publisher::new(data, identity.key.public(), links.clone(), context.metrics.routes.clone(), view);
         let announcement = agent.announcement.subscribe();
         let control =
             Control { context, identity, links, switch, status, publisher, uplink, announcement, controllers };
-        agent.control.spawn(control.run(events.wakes));
+        agent.control.spawn(control.run(requested));
         Ok(agent)
     }
 

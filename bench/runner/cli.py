@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BINARIES = ("overlay-agent", "overlay-controller", "overlayctl")
 # Holds the network namespace that the runner started in, once it has left it.
 OUTER_NAMESPACE = "OVERLAY_BENCH_OUTER_NAMESPACE"
-DEBIAN_PACKAGES = {"ip": "iproute2", "ss": "iproute2", "setpriv": "util-linux", "unshare": "util-linux"}
+DEBIAN_PACKAGES = {"nft": "nftables", "ip": "iproute2", "ss": "iproute2", "setpriv": "util-linux", "unshare": "util-linux"}
 
 
 def positive(text: str) -> int:
@@ -53,7 +53,7 @@ def check_programs(rows: list[Row], only_overlay: bool) -> None:
     # nginx is also the web server behind every chain.
     needed = {"ip", "ss", "setpriv", "unshare", "nginx"}.union(*(row.tools for row in rows))
     if not only_overlay:
-        needed |= {"openssl"} | {row.peer for row in rows}
+        needed |= {"openssl"} | {row.peer for row in rows if row.theirs}
     if missing := sorted(program for program in needed if not shutil.which(program)):
         packages = sorted({DEBIAN_PACKAGES.get(program, program) for program in missing})
         raise Failure(f"cannot find {', '.join(missing)}. On Debian: apt-get install {' '.join(packages)}")

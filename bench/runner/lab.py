@@ -71,9 +71,10 @@ class Process:
 
     def stop(self) -> None:
         """Ends the process and its workers. Nothing that they hold is worth a clean shutdown."""
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.handle.pid, signal.SIGKILL)
-        self.handle.wait()
+        if self.handle.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.handle.pid, signal.SIGKILL)
+            self.handle.wait()
 
 
 class Lab:

@@ -24,21 +24,28 @@ def is_ready(port: int) -> bool:
         connection.close()
 
 
-def chain(lab: Lab) -> Overlay:
-    data, port = lab.path("controller"), lab.port()
-    controller = lab.binaries / "overlay-controller"
-    lab.start("controller", controller, "--data", data, "--listen", f"{HOST}:{port}", "--init", port=port)
+class Network:
+    """A controller, and the means to add agents."""
 
-    def ctl(*arguments: str) -> str:
-        return run(lab.binaries / "overlayctl", "--profile", data / "admin.toml", *arguments).strip()
+    def __init__(self, lab: Lab) -> None:
+        self.lab, self.data, port = lab, lab.path("controller"), lab.port()
+        flags = (f"--data={self.data}", f"--listen={HOST}:{port}", "--init")
+        self.controller = lab.start("controller", lab.binaries / "overlay-controller", *flags, port=port)
 
-    def agent(letter: str, invitation: str, *flags: str) -> Process:
-        metrics = lab.port()
+    def ctl(self, *arguments: str) -> str:
+        return run(self.lab.binaries / "overlayctl", "--profile", self.data / "admin.toml", *arguments).strip()
+
+    def agent(self, letter: str, invitation: str, *flags: str) -> Process:
+        lab, metrics = self.lab, self.lab.port()
         flags += (f"--data={lab.path(letter)}", f"--join={invitation}", f"--metrics={HOST}:{metrics}")
         process = lab.start(f"agent {letter}", lab.binaries / "overlay-agent", *flags, port=metrics)
         process.wait_until("become ready", lambda: is_ready(metrics))
         return process
 
+
+def chain(lab: Lab) -> Overlay:
+    network = Network(lab)
+    ctl, agent = network.ctl, network.agent
     web, iperf = lab.shared(web_port), lab.shared(iperf_port)
     bulk, forwarded, onramp = lab.port(), lab.port(), lab.port()
     b = agent("B", ctl("invite", "b.example"), f"--listen={HOST}:{lab.port()}")

@@ -16,7 +16,7 @@ WARM_UP_SECONDS = 1
 @dataclass
 class Side:
     name: str
-    measure: Measure
+    measure: Measure | None
     runs: list[float] = field(default_factory=list)
     # For each process, over all runs.
     cpu_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -35,6 +35,8 @@ class Side:
         self.cpu_seconds.clear()
 
     def run(self, lab: Lab) -> None:
+        if self.measure is None:
+            return
         before = lab.cpu_seconds()
         try:
             self.runs.append(self.measure(lab))
@@ -64,9 +66,10 @@ class Result:
 
     @property
     def met(self) -> bool | None:
-        if self.ratio is None or self.row.target is None:
+        judged = self.ratio if self.row.theirs else self.ours.median
+        if judged is None or self.row.target is None:
             return None
-        return self.ratio <= self.row.target if self.row.lower_is_better else self.ratio >= self.row.target
+        return judged <= self.row.target if self.row.lower_is_better else judged >= self.row.target
 
     def as_json(self) -> dict[str, object]:
         return {
@@ -90,7 +93,7 @@ class Result:
             "failed" if self.theirs.error else figure(self.theirs.median),
             self.row.peer,
             "-" if self.ratio is None else f"{self.ratio:.2f}×",
-            "-" if self.row.target is None else f"{bound} {self.row.target:g}×",
+            "-" if self.row.target is None else f"{bound} {self.row.target:g}{'×' if self.row.theirs else ''}",
             {None: "-", True: "yes", False: "NO"}[self.met],
         ]
 
@@ -104,7 +107,7 @@ def measure(lab: Lab, row: Row, runs: int, only_overlay: bool, verbose: bool) ->
     print(f"{row.name}: {row.title}", file=sys.stderr)
     lab.set_mtu(row.mtu)
     result = Result(row, Side("overlay", row.ours), Side(row.peer, row.theirs))
-    sides = [result.ours] if only_overlay else [result.ours, result.theirs]
+    sides = [result.ours] if only_overlay or not row.theirs else [result.ours, result.theirs]
     if row.repeats:
         for side in sides:
             side.warm_up(lab)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import overlay, peers
+from . import failover, overlay, peers
 from .lab import LOOPBACK_MTU, Lab
 from .load import iperf_gbits, nats_messages, wrk
 from .servers import PAGES, Entrance
@@ -21,7 +21,8 @@ class Row:
     title: str
     unit: str
     ours: Measure
-    theirs: Measure
+    # Absent where no peer can be run. The target is then for our own figure.
+    theirs: Measure | None
     # The peer's program.
     peer: str
     # The programs that make the load.
@@ -75,6 +76,10 @@ def onramp(name: str, title: str, unit: str, load: Load, target: float | None = 
         target=target,
         lower_is_better=load is latency,
     )
+
+
+def stall(name: str, title: str, measure: Measure) -> Row:
+    return Row(name, title, "ms", measure, None, "-", tools=("nft",), target=1000, lower_is_better=True)
 
 
 def requests(lab: Lab, entrance: Entrance) -> float:
@@ -132,4 +137,6 @@ ROWS = [
         lower_is_better=True,
         repeats=False,
     ),
+    stall("failover", "a transfer's stall when its path is silently dropped", lambda lab: failover.stall_ms(lab, True)),
+    stall("failover-alone", "the same with the controller stopped", lambda lab: failover.stall_ms(lab, False)),
 ]

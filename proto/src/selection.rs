@@ -1,6 +1,9 @@
 //! Route selection: longest suffix, then static before learned, then lowest cost, then fewest hops.
 
-use crate::{Pattern, Scope, Timestamp, View, wire::Route};
+use crate::{
+    Pattern, Scope, Timestamp, View,
+    wire::{IdleRoute, Route},
+};
 
 /// One way out of an agent.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -47,6 +50,12 @@ impl View {
             route.owners.is_empty() && !route.statics.is_empty() && all_past
         };
         Pattern::Exact(scope.clone()).widening().filter_map(|cover| self.routes.get(&cover)).find(|r| !lapsed(r))
+    }
+
+    /// The terms of a static choice that ends when unused.
+    pub fn idle_route(&self, route: &Route, choice: &Choice) -> Option<&IdleRoute> {
+        let neighbour = choice.is_static().then(|| self.neighbours.get(choice.neighbour))??;
+        neighbour.idle_routes.iter().find(|idle| idle.pattern == route.pattern)
     }
 
     /// What the agent `me` does with traffic for `route`.

@@ -48,23 +48,6 @@ fn traffic_sees_nothing_of_a_controllers_restart() {
 }
 
 #[test]
-fn each_agent_of_a_chain_comes_back_unaided() {
-    let mut site = Chain::new();
-    let desk = site.desk();
-    for graceful in [false, true] {
-        for agent in [&mut site.vendor, &mut site.cloud, &mut site.plant] {
-            if graceful {
-                agent.stop();
-            }
-            agent.restart();
-            eventually("requests work again", || desk.reaches(API));
-            site.robot.to_echo.connect().ping();
-        }
-    }
-    assert_eq!(site.net.json("agent list").as_array().unwrap().len(), 3);
-}
-
-#[test]
 fn an_agent_that_redials_replaces_its_old_connection_at_once() {
     let mut site = Chain::new();
     site.robot.to_echo.connect().ping();

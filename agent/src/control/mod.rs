@@ -13,7 +13,7 @@ use std::{sync::Arc, time::Duration};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use overlay_daemon::{DataDir, Status};
 use overlay_proto::{
-    Endpoint, Invitation, Key, Scope, UnknownVersion, View,
+    Endpoint, Invitation, Key, UnknownVersion, View,
     wire::{Announcement, Changes},
 };
 use overlay_transport::{Identity, Peer};
@@ -25,7 +25,7 @@ use tokio::{
 
 use self::store::Snapshot;
 use crate::{
-    context::{Context, Uplink},
+    context::{Context, Request, Uplink},
     link::{Dialler, Links},
     switch::Switch,
 };
@@ -92,11 +92,11 @@ pub struct Control {
 }
 
 impl Control {
-    pub async fn run(self, mut wakes: mpsc::Receiver<Scope>) {
-        tokio::join!(self.publisher.run(), self.stay_attached(&mut wakes));
+    pub async fn run(self, mut requests: mpsc::Receiver<Request>) {
+        tokio::join!(self.publisher.run(), self.stay_attached(&mut requests));
     }
 
-    async fn stay_attached(&self, wakes: &mut mpsc::Receiver<Scope>) {
+    async fn stay_attached(&self, requests: &mut mpsc::Receiver<Request>) {
         let (mut pauses, mut better) = (RETRY.build(), None);
         loop {
             let way = match better.take() {
@@ -105,7 +105,7 @@ impl Control {
             };
             let (began, preferred) = (Instant::now(), way.preferred);
             let ended = tokio::select! {
-                ended = self.attach(way, wakes) => ended,
+                ended = self.attach(way, requests) => ended,
                 way = self.find_preferred_way(), if !preferred => {
                     better = Some(way);
                     continue;

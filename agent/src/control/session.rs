@@ -4,7 +4,7 @@ use std::{collections::HashMap, convert::Infallible, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
 use overlay_proto::{
-    Address, Cause, RELEASE, Scope, View, WIRE_VERSION,
+    Address, Cause, RELEASE, View, WIRE_VERSION,
     wire::{
         Answer, FlowKind, FromAgent, Hello, LinkReport, LinkReports, Probe, ProbeResult, Signed, ToAgent, Update,
         control_client::ControlClient, from_agent::Body as Up, to_agent::Body as Down,
@@ -15,7 +15,10 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
 use super::{Control, uplink::Way};
-use crate::{context::Uplink, switch::Header};
+use crate::{
+    context::{Request, Uplink},
+    switch::Header,
+};
 
 /// Messages that wait for the stream to take them.
 const OUTBOX: usize = 64;
@@ -52,18 +55,18 @@ struct Session<'a> {
 
 impl Control {
     /// Returns why the stream ended.
-    pub(super) async fn attach(&self, way: Way, wakes: &mut mpsc::Receiver<Scope>) -> anyhow::Error {
+    pub(super) async fn attach(&self, way: Way, requests: &mut mpsc::Receiver<Request>) -> anyhow::Error {
         let (staged, synced, unsaved, refused, reported, probes) = Default::default();
         let uplink = way.uplink.clone();
         let session =
             Session { control: self, uplink, staged, synced, unsaved, unanswered: 0, refused, reported, probes };
-        let Err(error) = session.run(way, wakes).await;
+        let Err(error) = session.run(way, requests).await;
         error
     }
 }
 
 impl Session<'_> {
-    async fn run(mut self, way: Way, wakes: &mut mpsc::Receiver<Scope>) -> anyhow::Result<Infallible> {
+    async fn run(mut self, way: Way, requests: &mut mpsc::Receiver<Request>) -> anyhow::Result<Infallible> {
         let control = self.control;
         let (mut announcements, mut links) = (control.announcement.clone(), control.links.changes());
         let mut saved = control.publisher.saved.subscribe();
@@ -87,7 +90,7 @@ impl Session<'_> {
                 Ok(()) = announcements.changed() => Some(Up::Announcement(self.announce())),
                 Ok(()) = links.changed() => self.changed_links().map(Up::Links),
                 Ok(()) = saved.changed() => self.applied(*saved.borrow_and_update()).map(Up::Applied),
-                Some(neighbour) = wakes.recv() => Some(Up::Wake(neighbour.to_string())),
+                Some(request) = requests.recv() => Some(request),
                 Some(Ok(result)) = self.probes.join_next() => Some(Up::Probed(result)),
             };
             if body.is_some() {

@@ -1,10 +1,11 @@
 //! Lazy QUIC links to the neighbours that the view declares.
 //!
-//! `Links` holds a `Link` for each, and a task that owns its connection. Streams that neighbours open come out of
-//! `Links::accept`.
+//! `Links` holds a `Link` for each, and a task that owns its connection. Streams that neighbours open are handed up
+//! through a channel.
 
 mod doorway;
 mod handle;
+mod latency;
 mod lifecycle;
 mod quic;
 mod silence;
@@ -27,8 +28,6 @@ use crate::context::Context;
 
 /// Streams that wait for the switch. Past this, QUIC's own stream limit holds neighbours back.
 const ACCEPT_QUEUE: usize = 256;
-/// Requests to be dialled that wait for the control stream. A dropped one is made again.
-const WAKE_QUEUE: usize = 256;
 
 /// A link and its task.
 type Declared = (Arc<Link>, AbortOnDropHandle<()>);
@@ -42,14 +41,6 @@ pub struct Links {
     /// Marked whenever a link's state changes, or the set of links.
     changes: watch::Sender<()>,
     inbound: mpsc::Sender<Stream>,
-    wakes: mpsc::Sender<Scope>,
-}
-
-/// What the links hand up.
-pub struct Events {
-    pub streams: mpsc::Receiver<Stream>,
-    /// Neighbours that a controller should ask to dial this agent.
-    pub wakes: mpsc::Receiver<Scope>,
 }
 
 impl Links {
@@ -58,13 +49,12 @@ impl Links {
         identity: Identity,
         dialler: Dialler,
         socket: Option<std::net::UdpSocket>,
-    ) -> anyhow::Result<(Arc<Self>, Events)> {
+    ) -> anyhow::Result<(Arc<Self>, mpsc::Receiver<Stream>)> {
         let listener = socket.map(|socket| quic::listen(socket, &identity)).transpose()?;
         let (inbound, streams) = mpsc::channel(ACCEPT_QUEUE);
-        let (wakes, asked) = mpsc::channel(WAKE_QUEUE);
         let (declared, changes) = Default::default();
-        let links = Self { context, identity, dialler, listener, declared, changes, inbound, wakes };
-        Ok((Arc::new(links), Events { streams, wakes: asked }))
+        let links = Self { context, identity, dialler, listener, declared, changes, inbound };
+        Ok((Arc::new(links), streams))
     }
 
     pub fn get(&self, neighbour: &str) -> Option<Arc<Link>> {

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use overlay_proto::wire::LinkState;
+use overlay_proto::wire::{LinkState, Measured};
 use overlay_transport::Expect;
 use quinn::{Connection, ConnectionError, ConnectionStats};
 use tokio::{
@@ -20,11 +20,15 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Link, Links, Stream,
     handle::Use,
+    latency::Damper,
     lifecycle::{Facts, Lifecycle, Step},
     quic::{self, close},
     silence::{Counters, Silence},
 };
-use crate::{context::Uplink, metrics::LinkMetrics};
+use crate::{
+    context::{Request, Uplink},
+    metrics::LinkMetrics,
+};
 
 /// Enough for a handshake with two seconds of round trip and a lost packet.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,6 +49,7 @@ struct Task {
     link: Arc<Link>,
     metrics: LinkMetrics,
     lifecycle: Lifecycle,
+    damper: Damper,
     live: Option<Live>,
     dials: JoinSet<anyhow::Result<Connection>>,
     /// Why the last connection or attempt failed.
@@ -54,8 +59,8 @@ struct Task {
 pub(super) async fn run(links: Arc<Links>, link: Arc<Link>) {
     let mut uplink = links.context.uplink.clone();
     let metrics = links.context.metrics.link(&link.name);
-    let (live, dials, fault) = Default::default();
-    let mut task = Task { links, link, metrics, lifecycle: Lifecycle::new(), live, dials, fault };
+    let (damper, live, dials, fault) = Default::default();
+    let mut task = Task { links, link, metrics, lifecycle: Lifecycle::new(), damper, live, dials, fault };
     loop {
         let deadline = task.advance(&uplink.borrow_and_update().clone());
         let Task { link, live, dials, .. } = &mut task;
@@ -99,6 +104,7 @@ impl Task {
             }
             facts.suspect = silence.is_suspect();
         }
+        self.follow_latency(now, facts.suspect);
         let deadline = loop {
             match self.lifecycle.step(now, facts) {
                 Step::Connect => self.connect(facts.dials),
@@ -119,9 +125,10 @@ impl Task {
         let declared = self.link.declaration.lock();
         // The far side wakes the link through a controller, so the link may idle only while both ends have one.
         let leased = *uplink == Uplink::Starting || uplink.is_connected() && declared.online;
+        let held = declared.dial && (declared.inbound && !leased || declared.latency_ms.is_some());
         Facts {
             dials: declared.dial,
-            wanted: self.link.streams.load(Relaxed) > 0 || declared.dial && declared.inbound && !leased,
+            wanted: self.link.streams.load(Relaxed) > 0 || held,
             used: self.link.used.swap(false, Relaxed),
             urged: self.link.urged.swap(false, Relaxed),
             suspect: false,
@@ -131,9 +138,20 @@ impl Task {
         }
     }
 
+    fn follow_latency(&mut self, now: Instant, suspect: bool) {
+        let in_force = self.link.declaration.lock().latency_ms;
+        let rtt = self.live.as_ref().filter(|_| !suspect).map(|live| live.counted.path.rtt.as_millis() as u32);
+        if let Some(latency_ms) = in_force.zip(rtt).and_then(|(in_force, rtt)| self.damper.observe(now, in_force, rtt))
+        {
+            self.links
+                .context
+                .request(Request::Measured(Measured { neighbour: self.link.name.to_string(), latency_ms }));
+        }
+    }
+
     fn connect(&mut self, dials: bool) {
         if !dials {
-            _ = self.links.wakes.try_send(self.link.name.clone());
+            self.links.context.request(Request::Wake(self.link.name.to_string()));
         } else if self.dials.len() < MAX_DIALS {
             self.metrics.dials.inc();
             self.dials.spawn(dial(self.links.clone(), self.link.clone()));

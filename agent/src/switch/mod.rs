@@ -1,6 +1,7 @@
 //! Reads the header of each stream that a neighbour opens, then splices it onward, refuses it or hands it up.
 
 mod header;
+mod idle_routes;
 mod leg;
 mod onward;
 mod routing;
@@ -19,7 +20,7 @@ use overlay_proto::{
 use overlay_transport::frame;
 use tokio::{sync::mpsc, time::timeout};
 
-use self::onward::Outcome;
+use self::{idle_routes::IdleRoutes, onward::Outcome};
 use crate::{
     context::Context,
     link::{Links, Stream, Traffic},
@@ -34,13 +35,14 @@ pub struct Switch {
     context: Arc<Context>,
     links: Arc<Links>,
     local: mpsc::Sender<Arrival>,
+    idle_routes: IdleRoutes,
 }
 
 impl Switch {
     /// Also gives the flows that start and end at this agent.
     pub fn new(context: Arc<Context>, links: Arc<Links>) -> (Arc<Self>, mpsc::Receiver<Arrival>) {
         let (local, arrivals) = mpsc::channel(LOCAL_QUEUE);
-        (Arc::new(Self { context, links, local }), arrivals)
+        (Arc::new(Self { context, links, local, idle_routes: IdleRoutes::default() }), arrivals)
     }
 
     /// Finds a path from this agent. Without one, the answer has a refusal.

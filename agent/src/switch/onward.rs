@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::BoxFuture;
 use overlay_proto::{
     Cause, Refusal,
-    wire::{Answer, Hop, LinkState, Open},
+    wire::{Answer, FlowKind, Hop, LinkState, Open},
 };
 use overlay_transport::frame;
 use tokio::time::{Instant, sleep, timeout};
@@ -59,6 +59,7 @@ impl Switch {
                 continue;
             }
             attempts -= 1;
+            let _hold = (header.kind != FlowKind::Probe).then(|| self.idle_routes.hold(&way));
             let patience = if count == 1 && way.link.is_healthy() { PATIENCE } else { SHORT_PATIENCE };
             match self.try_way(header, &way, attempts, patience, index + 1 == count).await {
                 Ok((answer, stream)) if answer.refusal.is_none() => {

@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use overlay_proto::{Cause, Rank, Selection, Timestamp, View};
+use overlay_proto::{
+    Cause, Rank, Selection, Timestamp, View,
+    wire::{IdleRoute, Route},
+};
 use tokio::time::{Instant, sleep_until};
 
 use super::{Header, Switch};
@@ -21,6 +24,8 @@ pub struct Way {
     pub rank: Rank,
     /// The agent that the way leads to, when the route has several.
     pub owner: Option<String>,
+    /// Set for a static route that ends when unused.
+    pub idle: Option<IdleRoute>,
 }
 
 pub enum Plan {
@@ -37,6 +42,7 @@ impl Switch {
         if pinned == Some(me.as_str()) {
             return Plan::Local;
         }
+        let view = &*self.idle_routes.without_lapsed(view);
         let mut route = view.route_to(scope, now);
         // An open flow must get back to the same agent, wherever its target would lead a new one.
         if let Some(pinned) = pinned.filter(|pinned| route.is_none_or(|route| is_unsure(route, pinned, me.as_str()))) {
@@ -48,7 +54,13 @@ impl Switch {
         let ways = choices.iter().filter(|choice| !header.has_passed(choice.neighbour)).filter_map(|choice| {
             let cost = view.neighbours.get(choice.neighbour).filter(|neighbour| neighbour.outbound)?.cost;
             let owner = choice.path.last().filter(|_| route.owners.len() > 1).cloned();
-            Some(Way { link: self.links.get(choice.neighbour)?, cost, rank: choice.rank(), owner })
+            Some(Way {
+                link: self.links.get(choice.neighbour)?,
+                cost,
+                rank: choice.rank(),
+                owner,
+                idle: view.idle_route(route, choice).cloned(),
+            })
         });
         let mut ways: Vec<_> = ways.collect();
         // The flow's id spreads flows over equal ways, and keeps each on its own when it resumes.
@@ -71,6 +83,8 @@ impl Switch {
             let Plan::Onward(ways) = self.plan(&view, &header, Some(&pinned)) else { return };
             drop(view);
             let Some(current) = ways.iter().find(|way| way.link.name == taken.name) else { return };
+            // A flow that is on a static route when that is added keeps it in use too.
+            let _hold = self.idle_routes.hold(current);
             let is = |way: &Way, (name, rank): &(_, Rank)| way.link.name == *name && way.rank == *rank;
             refused.retain(|refusal| Instant::now() < forget_at && ways.iter().any(|way| is(way, refusal)));
             let better: Vec<_> = ways.iter().filter(|way| way.rank < current.rank).collect();
@@ -89,7 +103,7 @@ impl Switch {
 }
 
 /// Whether `route` might lead somewhere other than `pinned`. A compressed route names its cover's owner, not the true one.
-fn is_unsure(route: &overlay_proto::wire::Route, pinned: &str, me: &str) -> bool {
+fn is_unsure(route: &Route, pinned: &str, me: &str) -> bool {
     match route.owners.as_slice() {
         [owner] => owner == me || route.statics.is_empty() && owner != pinned,
         owners => route.statics.is_empty() || !owners.is_empty(),

@@ -15,7 +15,7 @@ use tokio::{sync::mpsc, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::announcement;
+use super::{announcement, requests};
 use crate::{distribution::Session, network::Network};
 
 /// Room for the largest announcement over a slow link.
@@ -124,6 +124,10 @@ impl Attached {
                     }
                 }
                 Some(Body::Probed(result)) => session.answer_probe(result.id, result.answer.unwrap_or_default()),
+                Some(Body::Measured(measured)) => {
+                    _ = network.write(requests::measured(&session.name, measured)?).await?
+                }
+                Some(Body::Lapsed(lapsed)) => _ = network.write(requests::lapsed(&session.name, lapsed)?).await?,
                 None => {}
             }
         }

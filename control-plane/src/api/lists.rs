@@ -77,6 +77,7 @@ impl Listing {
                 state: report.state,
                 rtt_us: report.rtt_us,
                 detail: report.detail,
+                latency_ms: link.latency_ms,
             });
         }
         rows
@@ -102,6 +103,7 @@ impl Listing {
             via: via.to_string(),
             cost: route.cost.into(),
             expires_at: route.expires_at,
+            idle_ms: route.idle_ms,
             ..row(on, pattern, RouteKind::Static)
         }));
         rows
@@ -143,6 +145,7 @@ fn table(me: &Scope, view: &View) -> Vec<RouteInfo> {
                 path: choice.path.to_vec(),
                 down: choice.down,
                 expires_at: choice.expires_at,
+                idle_ms: view.idle_route(route, choice).map_or(0, |idle| idle.idle_ms),
                 ..row(me, pattern, if choice.is_static() { RouteKind::Static } else { learned })
             })),
         }

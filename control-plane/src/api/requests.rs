@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt::Display, net::IpAddr, str::FromStr};
 
 use overlay_proto::{
-    Action, Pattern, Secret, Timestamp,
+    Action, Pattern, Scope, Secret, Timestamp,
     wire::{self, change_request::Change as Wanted},
 };
 use tonic::Status;
@@ -58,7 +58,12 @@ pub fn change(wanted: Wanted, force: bool, secret: &Secret, now: Timestamp) -> R
             on: parse("--on", &route.on)?,
             pattern: parse("pattern", &route.pattern)?,
             via: parse("--via", &route.via)?,
-            route: StaticRoute { cost: route.cost.unwrap_or(1), expires_at: now.expiry(route.lifetime_ms) },
+            route: StaticRoute {
+                cost: route.cost.unwrap_or(1),
+                added_at: now.0,
+                idle_ms: route.idle_ms,
+                expires_at: now.expiry(route.lifetime_ms),
+            },
         },
         Wanted::RemoveRoute(route) => Change::RemoveRoute {
             on: parse("--on", &route.on)?,
@@ -72,7 +77,7 @@ pub fn change(wanted: Wanted, force: bool, secret: &Secret, now: Timestamp) -> R
             deny: grant.deny,
             expires_at: now.expiry(grant.lifetime_ms),
         }),
-        Wanted::RemoveGrant(grant) => match optional::<overlay_proto::Scope>("id", &grant.id)? {
+        Wanted::RemoveGrant(grant) => match optional::<Scope>("id", &grant.id)? {
             Some(id) => Change::RemoveGrant(id.to_string()),
             None => {
                 Change::RemoveGrants { from: parse("FROM", &grant.from)?, address: parse("address", &grant.address)? }
@@ -91,6 +96,20 @@ pub fn change(wanted: Wanted, force: bool, secret: &Secret, now: Timestamp) -> R
         }
         Wanted::RevokeToken(token) => Change::RevokeToken(parse("id or name", &token.id_or_name)?),
     })
+}
+
+/// What an agent's own measurement asks for. It can only concern that agent's links and routes.
+pub fn measured(from: &Scope, measured: wire::Measured) -> Result<Change, Status> {
+    Ok(Change::MeasureLink {
+        from: from.clone(),
+        to: parse("name", &measured.neighbour)?,
+        latency_ms: measured.latency_ms,
+    })
+}
+
+pub fn lapsed(on: &Scope, lapsed: wire::Lapsed) -> Result<Change, Status> {
+    let (route, via) = (lapsed.route.unwrap_or_default(), parse("name", &lapsed.neighbour)?);
+    Ok(Change::LapseRoute { on: on.clone(), pattern: parse("pattern", &route.pattern)?, via, added_at: route.added_at })
 }
 
 fn patterns(texts: &[String]) -> Result<BTreeSet<Pattern>, Status> {
@@ -123,7 +142,7 @@ fn description(text: String) -> Result<String, Status> {
 }
 
 fn link(settings: wire::LinkSettings) -> Result<LinkSettings, Status> {
-    let wire::LinkSettings { from, to, cost, reverse_cost, idle_ms, one_way, endpoint } = settings;
+    let wire::LinkSettings { from, to, cost, reverse_cost, idle_ms, one_way, endpoint, follow_latency } = settings;
     Ok(LinkSettings {
         from: parse("FROM", &from)?,
         to: parse("TO", &to)?,
@@ -131,6 +150,7 @@ fn link(settings: wire::LinkSettings) -> Result<LinkSettings, Status> {
         reverse_cost,
         idle_ms,
         one_way,
+        follow_latency,
         clear_endpoint: endpoint.as_deref() == Some(""),
         endpoint: optional("endpoint", &endpoint.unwrap_or_default())?,
     })

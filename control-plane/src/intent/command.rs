@@ -63,6 +63,17 @@ pub enum Change {
         pattern: Pattern,
         via: Option<Scope>,
     },
+    MeasureLink {
+        from: Scope,
+        to: Scope,
+        latency_ms: u32,
+    },
+    LapseRoute {
+        on: Scope,
+        pattern: Pattern,
+        via: Scope,
+        added_at: u64,
+    },
     AddGrant(Grant),
     RemoveGrant(String),
     RemoveGrants {
@@ -82,6 +93,7 @@ pub struct LinkSettings {
     pub reverse_cost: Option<u32>,
     pub idle_ms: Option<u64>,
     pub one_way: Option<bool>,
+    pub follow_latency: Option<bool>,
     pub endpoint: Option<Endpoint>,
     /// Goes back to dialling where `to` advertises.
     pub clear_endpoint: bool,
@@ -144,6 +156,8 @@ impl fmt::Display for Change {
             Self::RemoveLink { from, to, .. } => write!(f, "remove the link from {from} to {to}"),
             Self::AddRoute { on, pattern, via, .. } => write!(f, "add a route to {pattern} on {on} via {via}"),
             Self::RemoveRoute { on, pattern, .. } => write!(f, "remove a route to {pattern} on {on}"),
+            Self::MeasureLink { from, to, latency_ms } => write!(f, "count {latency_ms} ms from {from} to {to}"),
+            Self::LapseRoute { on, pattern, .. } => write!(f, "remove the unused route to {pattern} on {on}"),
             Self::AddGrant(grant) => {
                 let verb = if grant.deny { "deny" } else { "allow" };
                 write!(f, "{verb} {} to {:?} at {}", grant.from, grant.numbered(0).actions, grant.address)
@@ -164,6 +178,7 @@ impl fmt::Display for LinkSettings {
             self.reverse_cost.map(|cost| format!("reverse cost {cost}")),
             self.idle_ms.map(|idle| format!("idle {idle} ms")),
             self.one_way.map(|one_way| format!("one-way {one_way}")),
+            self.follow_latency.map(|follow| format!("follow latency {follow}")),
             self.endpoint.as_ref().map(|endpoint| format!("endpoint {endpoint}")),
         ];
         settings.into_iter().flatten().try_for_each(|setting| write!(f, ", {setting}"))

@@ -9,12 +9,14 @@ use crate::limits;
 
 /// Long enough to span the pauses in a conversation, short enough that an unused link soon falls silent.
 const DEFAULT_IDLE_MS: u64 = 60_000;
+/// No link that works is slower.
+const MAX_LATENCY_MS: u32 = 60_000;
 /// An error travels in a header, which clients bound.
 const NAMED_STRANDED: usize = 20;
 
 impl Link {
     pub(super) fn standard() -> Self {
-        Self { cost: 1, reverse_cost: None, idle_ms: DEFAULT_IDLE_MS, one_way: false, endpoint: None }
+        Self { cost: 1, reverse_cost: None, idle_ms: DEFAULT_IDLE_MS, one_way: false, endpoint: None, latency_ms: None }
     }
 }
 
@@ -60,6 +62,7 @@ impl Intent {
             idle_ms: settings.idle_ms.unwrap_or(old.idle_ms),
             one_way: settings.one_way.unwrap_or(old.one_way),
             endpoint: settings.endpoint.or(old.endpoint.filter(|_| !settings.clear_endpoint)),
+            latency_ms: settings.follow_latency.map_or(old.latency_ms, |on| on.then(|| old.latency_ms.unwrap_or(0))),
         };
         check_cost(link.cost)?;
         check_cost(link.cost_back())?;
@@ -71,6 +74,20 @@ impl Intent {
         }
         self.links.insert((from, to), link);
         Ok(())
+    }
+
+    pub(super) fn measure_link(&mut self, from: Scope, to: Scope, latency_ms: u32) -> Result<(), Rejection> {
+        let new = latency_ms.min(MAX_LATENCY_MS);
+        let latency = self.links.get_mut(&(from, to)).and_then(|link| link.latency_ms.as_mut());
+        let stale = || Rejection::Precondition("the link does not follow its latency, or has that one already".into());
+        *latency.filter(|old| **old != new).ok_or_else(stale)? = new;
+        Ok(())
+    }
+
+    /// Removes a route that its agent finds unused, unless it has been added again since.
+    pub(super) fn lapse_route(&mut self, key: (Scope, Pattern, Scope), added_at: u64) -> Result<(), Rejection> {
+        let lapsed = self.routes.get(&key).is_some_and(|route| route.idle_ms != 0 && route.added_at == added_at);
+        lapsed.then(|| _ = self.routes.remove(&key)).ok_or_else(|| Rejection::NotFound("that route is gone".into()))
     }
 
     pub(super) fn remove_link(&mut self, a: &Scope, b: &Scope) -> Result<(), Rejection> {

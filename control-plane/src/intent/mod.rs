@@ -78,6 +78,8 @@ impl Intent {
             }
             Change::AddRoute { on, pattern, via, route } => self.add_route(on, pattern, via, route)?,
             Change::RemoveRoute { on, pattern, via } => self.remove_route(&on, &pattern, via.as_ref())?,
+            Change::MeasureLink { from, to, latency_ms } => self.measure_link(from, to, latency_ms)?,
+            Change::LapseRoute { on, pattern, via, added_at } => self.lapse_route((on, pattern, via), added_at)?,
             Change::AddGrant(grant) => return Ok(self.add_grant(grant)),
             Change::RemoveGrant(id) => return self.remove_grant(&id),
             Change::RemoveGrants { from, address } => return self.remove_grants(&from, &address),

@@ -117,9 +117,16 @@ pub struct Link {
     pub idle_ms: u64,
     pub one_way: bool,
     pub endpoint: Option<Endpoint>,
+    /// Present if the costs follow the link's latency.
+    pub latency_ms: Option<u32>,
 }
 
 impl Link {
+    /// What routes count for the way from the dialling end, or else for the way back.
+    pub fn weight(&self, forward: bool) -> u32 {
+        self.latency_ms.unwrap_or(0) + if forward { self.cost } else { self.cost_back() }
+    }
+
     pub fn cost_back(&self) -> u32 {
         self.reverse_cost.unwrap_or(self.cost)
     }
@@ -130,9 +137,12 @@ impl Link {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct StaticRoute {
     pub cost: u32,
+    pub added_at: u64,
+    /// 0 for a route that stays however little it is used.
+    pub idle_ms: u64,
     pub expires_at: u64,
 }
 

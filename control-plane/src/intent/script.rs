@@ -37,6 +37,7 @@ pub fn link(from: &str, to: &str, cost: u32) -> LinkSettings {
         cost: Some(cost),
         reverse_cost: None,
         idle_ms: None,
+        follow_latency: None,
         one_way: None,
         endpoint: None,
         clear_endpoint: false,

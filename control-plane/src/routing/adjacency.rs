@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use overlay_proto::{
     Endpoint, Pattern, Scope, sha256,
-    wire::{Neighbour, StaticHop},
+    wire::{IdleRoute, Neighbour, StaticHop},
 };
 
 use super::{Liveness, table::Basis};
@@ -41,20 +41,27 @@ impl Adjacency {
                     key_id: far.enrolment.as_ref().map(|e| sha256(&e.public_key.0).to_vec()).unwrap_or_default(),
                     dial,
                     endpoints: endpoints.iter().map(Endpoint::to_string).collect(),
-                    cost: if dial { link.cost } else { link.cost_back() },
+                    cost: link.weight(dial),
                     idle_ms: link.idle_ms,
                     outbound: dial || !link.one_way,
                     inbound: !dial || !link.one_way,
                     online: far.enrolment.is_some() && liveness.online.contains_key(name),
                     parent: near.via.as_ref() == Some(name),
                     expected_rtt_ms: if rtt > UNREMARKABLE_RTT_MS { rtt } else { 0 },
+                    latency_ms: link.latency_ms.filter(|_| dial),
+                    idle_routes: Vec::new(),
                 };
                 adjacency.neighbours.insert(name.clone(), neighbour);
             }
         }
         for ((on, pattern, via), route) in &intent.routes {
             let hop = StaticHop { neighbour: via.to_string(), cost: route.cost, expires_at: route.expires_at };
-            all.entry(on.clone()).or_default().statics.push((pattern.clone(), via.clone(), hop));
+            let adjacency = all.entry(on.clone()).or_default();
+            adjacency.statics.push((pattern.clone(), via.clone(), hop));
+            if let Some(neighbour) = adjacency.neighbours.get_mut(via).filter(|_| route.idle_ms != 0) {
+                let idle = IdleRoute { pattern: pattern.to_string(), idle_ms: route.idle_ms, added_at: route.added_at };
+                neighbour.idle_routes.push(idle);
+            }
         }
         all
     }

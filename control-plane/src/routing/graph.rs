@@ -49,9 +49,9 @@ impl Graph {
         }
         graph.nodes = degrees.iter().map(|degree| Node { transit: *degree > 1, ..Node::default() }).collect();
         for (from, to, link) in links {
-            graph.connect(from, to, link.cost);
+            graph.connect(from, to, link.weight(true));
             if !link.one_way {
-                graph.connect(to, from, link.cost_back());
+                graph.connect(to, from, link.weight(false));
             }
         }
         graph

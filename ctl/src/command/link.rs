@@ -87,6 +87,9 @@ pub struct Settings {
     /// Let flows open only from FROM
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     one_way: Option<bool>,
+    /// Add the measured round trip, in milliseconds, to both costs. The link then stays connected
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    follow_latency: Option<bool>,
     /// Where FROM dials TO, or '' for where TO advertises [new link: '']
     #[arg(long, value_name = "HOST:PORT", value_parser = endpoint_or_empty)]
     endpoint: Option<String>,
@@ -105,6 +108,7 @@ impl Settings {
             reverse_cost: self.reverse_cost,
             idle_ms: self.idle.map(duration::millis),
             one_way: self.one_way,
+            follow_latency: self.follow_latency,
             endpoint: self.endpoint,
         }
     }
@@ -132,11 +136,12 @@ impl Listed for LinkInfo {
     const COLUMNS: &[&str] = &["FROM", "TO", "COST", "REVERSE", "STATE", "RTT", "IDLE", "DETAIL"];
 
     fn cells(&self) -> Vec<String> {
+        let cost = |cost: u32| self.latency_ms.map_or(cost.to_string(), |latency| format!("{cost}+{latency}"));
         vec![
             self.from.clone(),
             self.to.clone(),
-            self.cost.to_string(),
-            if self.one_way { "one-way".into() } else { self.reverse_cost.to_string() },
+            cost(self.cost),
+            if self.one_way { "one-way".into() } else { cost(self.reverse_cost) },
             label(self.state().as_str_name()),
             if self.rtt_us == 0 { String::new() } else { output::rtt(self.rtt_us.into()) },
             humantime::format_duration(Duration::from_millis(self.idle_ms)).to_string(),
@@ -153,6 +158,7 @@ impl Listed for LinkInfo {
             "state": label(self.state().as_str_name()),
             "idle_ms": self.idle_ms,
             "one_way": self.one_way,
+            "latency_cost": self.latency_ms,
             "endpoints": self.endpoints,
             "rtt_ms": (self.rtt_us != 0).then(|| output::rtt_ms(self.rtt_us.into())),
             "detail": present(&self.detail),

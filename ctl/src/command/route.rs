@@ -1,5 +1,8 @@
 //! `overlayctl route`.
 
+use std::time::Duration;
+
+use humantime::format_duration;
 use overlay_proto::{
     Pattern, Scope,
     wire::{AddRoute, RemoveRoute, RouteInfo, change_request::Change},
@@ -38,6 +41,9 @@ pub enum Command {
         /// How long the route lasts
         #[arg(long, value_name = "DURATION", default_value = "never")]
         expires: Lifetime,
+        /// Remove the route once no flow has used it for this long
+        #[arg(long, value_name = "DURATION", default_value = "never")]
+        idle: Lifetime,
     },
     /// Remove a static route
     #[command(after_help = "Examples:
@@ -66,12 +72,13 @@ pub enum Command {
 impl Command {
     pub async fn execute(self, global: &Global) -> anyhow::Result<Option<Made>> {
         let change = match self {
-            Self::Add { pattern, on, via, cost, expires } => Change::AddRoute(AddRoute {
+            Self::Add { pattern, on, via, cost, expires, idle } => Change::AddRoute(AddRoute {
                 pattern: pattern.to_string(),
                 on: on.to_string(),
                 via: via.to_string(),
                 cost,
                 lifetime_ms: expires.millis,
+                idle_ms: idle.millis,
             }),
             Self::Remove { pattern, on, via } => Change::RemoveRoute(RemoveRoute {
                 pattern: pattern.to_string(),
@@ -89,7 +96,7 @@ impl Command {
 
 impl Listed for RouteInfo {
     const PLURAL: &str = "routes";
-    const COLUMNS: &[&str] = &["ON", "PATTERN", "KIND", "VIA", "COST", "PATH", "EXPIRES"];
+    const COLUMNS: &[&str] = &["ON", "PATTERN", "KIND", "VIA", "COST", "PATH", "EXPIRES", "IDLE"];
 
     fn cells(&self) -> Vec<String> {
         vec![
@@ -100,6 +107,11 @@ impl Listed for RouteInfo {
             self.cost.to_string(),
             self.path.join(" > "),
             time(self.expires_at).unwrap_or_default(),
+            if self.idle_ms == 0 {
+                String::new()
+            } else {
+                format_duration(Duration::from_millis(self.idle_ms)).to_string()
+            },
         ]
     }
 
@@ -113,6 +125,7 @@ impl Listed for RouteInfo {
             "path": self.path,
             "down": self.down,
             "expires_at": time(self.expires_at),
+            "idle_ms": (self.idle_ms != 0).then_some(self.idle_ms),
         })
     }
 }

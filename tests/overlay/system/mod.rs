@@ -3,5 +3,6 @@
 mod first_five_minutes;
 mod islands;
 mod monitoring;
+mod silent_cut;
 mod sshd;
 mod wire;

@@ -39,7 +39,7 @@ fn event() -> impl Strategy<Value = Event> {
         Change::SetAgent { name: named(name), own, disown, description: None }
     };
     let route = |(on, pattern, via, expires_at): (&str, &str, &str, u64)| {
-        let route = StaticRoute { cost: 1, expires_at };
+        let route = StaticRoute { cost: 1, expires_at, ..StaticRoute::default() };
         Change::AddRoute { on: named(on), pattern: named(pattern), via: named(via), route }
     };
     let change = prop_oneof![
