@@ -132,7 +132,7 @@ impl Daemon for Agent {
 
     async fn start(options: Options, status: Status) -> anyhow::Result<Self> {
         // Whatever can fail on this host does so before the invitation is used.
-        let invitation = secret(options.join.as_deref(), options.join_file.as_deref()).context("bad invitation")?;
+        let invitation = secret(options.join.as_deref(), options.join_file.as_deref()).context("bad invitation");
         let data = Arc::new(DataDir::open(&options.data)?);
         let (listeners, dialler) = (Listeners::default(), Dialler::default());
         let bind = || {
@@ -143,7 +143,7 @@ impl Daemon for Agent {
         };
         let redraws = if options.listen.is_some_and(|address| address.port() == 0) { PORT_REDRAWS } else { 0 };
         let (socket, listen, prepared) = (0..redraws).fold(bind(), |bound, _| bound.or_else(|_| bind()))?;
-        let Standing { identity, onramp, me, view, controllers } =
+        let Standing { identity, onramp, me, view, controllers, enrolled_at } =
             Standing::obtain(&data, invitation, &dialler, &status).await?;
         tracing::info!(name = %me.name, network = %identity.network(), release = overlay_proto::RELEASE, "starting");
 
@@ -158,7 +158,7 @@ impl Daemon for Agent {
             requests,
             metrics,
         });
-        let (links, streams) = Links::new(context.clone(), identity.clone(), dialler, socket)?;
+        let (links, streams) = Links::new(context.clone(), identity.clone(), dialler, enrolled_at, socket)?;
         let (switch, local) = Switch::new(context.clone(), links.clone());
         let flows = Flows::new(context.clone(), switch.clone());
         let nodes = Nodes::new(context.clone(), flows.clone());

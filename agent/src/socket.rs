@@ -6,7 +6,7 @@
 use std::{
     io::{self, IoSlice},
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
@@ -16,24 +16,40 @@ use tokio::{
     net::TcpStream,
 };
 
-pub struct Socket(TcpStream);
+pub struct Socket {
+    stream: TcpStream,
+    /// A write has taken the connection's error, after which the kernel reads a reset as a clean end.
+    reset: bool,
+}
 
 impl Socket {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
-        Ok(Self(stream))
+        Ok(Self { stream, reset: false })
+    }
+
+    fn note(&mut self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        // A broken pipe means that the peer had ended its stream before it reset the connection.
+        self.reset |= matches!(&written, Poll::Ready(Err(error)) if error.kind() != io::ErrorKind::BrokenPipe);
+        written
     }
 }
 
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, buf)
+        let room = buf.remaining();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        Poll::Ready(if self.reset && buf.remaining() == room {
+            Err(io::ErrorKind::ConnectionReset.into())
+        } else {
+            Ok(())
+        })
     }
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, buf)
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
     fn poll_write_vectored(
@@ -41,11 +57,13 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        match bufs {
+        let stream = Pin::new(&mut self.stream);
+        let written = match bufs {
             // send() is cheaper than writev(), which goes through the file layer.
-            [only] => self.poll_write(cx, only),
-            _ => Pin::new(&mut self.0).poll_write_vectored(cx, bufs),
-        }
+            [only] => stream.poll_write(cx, only),
+            _ => stream.poll_write_vectored(cx, bufs),
+        };
+        self.note(written)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -57,7 +75,7 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        SockRef::from(&self.0).set_linger(None)?;
-        Pin::new(&mut self.0).poll_shutdown(cx)
+        SockRef::from(&self.stream).set_linger(None)?;
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

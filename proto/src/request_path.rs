@@ -4,8 +4,6 @@
 //! as the client wrote it, so policy must hold for every reading: from the first segment that could be read in two
 //! ways, the request counts as being for anything below. A path that climbs in any reading is refused.
 
-use std::borrow::Cow;
-
 use percent_encoding::percent_decode_str;
 use unicode_normalization::UnicodeNormalization;
 
@@ -22,7 +20,7 @@ pub enum PathError {
     Relative,
     #[error("the path has a segment that a server could read as '.' or '..'")]
     Climbs,
-    #[error("the path has %u escapes, or is %-encoded more than {MAX_DECODINGS} times")]
+    #[error("the path has %u escapes or overlong UTF-8, or is %-encoded more than {MAX_DECODINGS} times")]
     Escapes,
 }
 
@@ -92,7 +90,7 @@ impl<'a> RequestPath<'a> {
 
 /// The segment's meaning, if every backend agrees on it.
 fn one_reading(raw: &str) -> Result<Option<String>, PathError> {
-    let is_padding = |c: char| c == '.' || c.is_whitespace();
+    let is_padding = |c: char| c == '.' || c == char::REPLACEMENT_CHARACTER || c.is_whitespace();
     if raw.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte)) && !raw.ends_with('.') {
         return Ok((!raw.is_empty()).then(|| raw.to_owned()));
     }
@@ -105,17 +103,21 @@ fn one_reading(raw: &str) -> Result<Option<String>, PathError> {
             return Err(PathError::Climbs);
         }
     }
-    let splits = |c: char| matches!(c, '/' | '\\') || ends_name(c) || c.is_control();
+    let splits = |c: char| matches!(c, '/' | '\\' | char::REPLACEMENT_CHARACTER) || ends_name(c) || c.is_control();
     let plain = loosest == once && !once.contains(splits) && !once.ends_with(is_padding) && once.trim_start() == once;
-    Ok(plain.then(|| once.into_owned()))
+    Ok(plain.then_some(once))
 }
 
-fn decode(text: &str) -> Result<Cow<'_, str>, PathError> {
+fn decode(text: &str) -> Result<String, PathError> {
     let is_wide_escape = |w: &[u8]| w[0] == b'%' && w[1] | 0x20 == b'u' && w[2..].iter().all(u8::is_ascii_hexdigit);
-    if text.as_bytes().windows(6).any(is_wide_escape) {
+    let bytes: Vec<u8> = percent_decode_str(text).collect();
+    // Old decoders take these for shorter characters, such as C0 AE for a dot. Other bytes may be Latin-1.
+    let is_overlong =
+        |w: &[u8]| matches!(w, [0xc0 | 0xc1, 0x80..0xc0] | [0xe0, 0x80..0xa0] | [0xf0 | 0xf8 | 0xfc, 0x80..0x84]);
+    if text.as_bytes().windows(6).any(is_wide_escape) || bytes.windows(2).any(is_overlong) {
         return Err(PathError::Escapes);
     }
-    Ok(percent_decode_str(text).decode_utf8().map_err(|_| AddressError::Encoding)?)
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// Decodes and folds look-alikes, such as full-width dots, until nothing changes.
@@ -162,6 +164,8 @@ mod tests {
             "...",
             "%c0%ae%c0%ae",
             "%u002e%u002e",
+            ".%ff.",
+            "%e0%80%ae",
             "%25252525252e",
         ] {
             assert!(reach(&format!("/api/{dots}/secret")).is_err(), "{dots}");
@@ -177,7 +181,18 @@ mod tests {
 
     #[test]
     fn a_path_with_two_readings_reaches_everything_below_its_plain_part() {
-        for murky in ["/admin", "a%2Fb", "admin;x", "%2561dmin", "admin.", "admin%20", "a\\b", "%EF%BD%81dmin"] {
+        for murky in [
+            "/admin",
+            "a%2Fb",
+            "admin;x",
+            "%2561dmin",
+            "admin.",
+            "admin%20",
+            "a\\b",
+            "%EF%BD%81dmin",
+            "caf%E9",
+            "50%25de",
+        ] {
             assert_eq!(reach(&format!("/api/{murky}/x")).unwrap(), "/api/#", "{murky}");
         }
     }

@@ -109,3 +109,44 @@ fn a_websocket_crosses_the_onramp_and_a_forwarded_port() {
     }
     assert_eq!(site.robot.web.targets(), ["/socket"; 2]);
 }
+
+/// Sends all of a large upload before it reads anything, as simple clients do.
+fn upload(port: &Port, head: &str) -> String {
+    let (client, body) = (port.connect(), noise(1, 16 << 20));
+    client.send(format!("{head}\r\nhost: x\r\ncontent-length: {}\r\n\r\n", body.len()));
+    client.send(body);
+    client.read_through("\r\n")
+}
+
+#[test]
+fn an_answer_that_comes_during_an_upload_reaches_the_client() {
+    let (site, backend) = with_played_backend();
+    let head = |token: &str| format!("POST {PLAYED} HTTP/1.1\r\nauthorization: Bearer {token}");
+    assert_mentions(&upload(&site.vendor.http, &head("wrong")), &["401"]);
+    for _ in 0..3 {
+        thread::scope(|scope| {
+            let status = scope.spawn(|| upload(&site.vendor.http, &head(&site.token)));
+            let server = backend.accept();
+            server.read_through("\r\n\r\n");
+            server.send("HTTP/1.1 413 Too Large\r\nX-Old : folded\r\n line\r\ncontent-length: 0\r\n\r\n");
+            drop(server);
+            assert_mentions(&status.join().unwrap(), &["413"]);
+        });
+    }
+}
+
+#[test]
+fn clients_that_leave_while_their_flows_open_leave_none_waiting() {
+    let mut site = Chain::with("", "--resume-timeout 10m");
+    let clients: Vec<_> = (0..20).map(|_| site.vendor.http.connect()).collect();
+    site.cloud.signal(SIGSTOP);
+    for client in &clients {
+        client.send(format!("GET {API} HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {}\r\n\r\n", site.token));
+    }
+    site.vendor.metrics();
+    clients.into_iter().for_each(Stream::abort);
+    site.vendor.metrics();
+    site.cloud.signal(SIGCONT);
+    eventually("requests work", || site.desk().reaches(API));
+    site.plant.await_metric("flows role=destination", 0);
+}

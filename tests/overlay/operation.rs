@@ -135,3 +135,13 @@ fn daemons_stop_promptly_and_cleanly_while_clients_hang_on() {
     site.plant.signal(SIGINT);
     promptly("stopping", || site.plant.wait().ok());
 }
+
+#[test]
+fn readiness_follows_the_ownership_of_what_is_exposed() {
+    let (net, echo) = (Network::new(), Backend::echo());
+    let agent = net.agent("plant.example").invite("--owns lent.example").expose("(lent.example)/echo", &echo).start();
+    net.ctl("agent set plant.example --disown lent.example");
+    eventually("it is not ready", || !agent.is_ready());
+    net.ctl("agent set plant.example --own lent.example");
+    eventually("it is ready again", || agent.is_ready());
+}

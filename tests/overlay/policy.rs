@@ -154,3 +154,12 @@ fn a_clients_profile_cannot_change_the_network() {
     net.try_ctl("grant add * (*)/# --allow connect --profile desk.toml").fails(&["operator"]);
     assert_eq!(net.json("grant list"), before);
 }
+
+#[test]
+fn a_short_deny_does_not_end_a_standing_one() {
+    let site = Chain::new();
+    site.net.ctl("grant deny * (robot.plant.example)/api/#");
+    let short = site.net.ctl("grant deny * (robot.plant.example)/api/# --expires 300ms");
+    eventually("the short one has gone", || row(&site.net.json("grant list"), &[("id", &short)]).is_null());
+    site.desk().refused(API, 403, "denied");
+}

@@ -80,3 +80,22 @@ fn an_agent_catches_up_on_what_changed_while_it_was_down() {
     site.desk().refused(API, 401, "bad_token");
     site.vendor.client(&token).get(API).ok();
 }
+
+#[test]
+fn an_enrolled_agent_starts_when_its_invitation_is_empty() {
+    let net = Network::new();
+    net.agent("plant.example").start().stop();
+    let mut agent = net.join("plant.example", "");
+    agent.await_ready();
+    agent.await_log("keeping the stored identity");
+}
+
+#[test]
+fn a_wrong_endpoint_for_the_parent_can_be_corrected() {
+    let mut site = Chain::new();
+    site.net.ctl(format!("link set plant.example cloud.example --endpoint {}", Port::free()));
+    site.plant.restart();
+    site.plant.await_controller(true);
+    site.net.ctl(format!("link set plant.example cloud.example --endpoint {}", site.cloud.listen));
+    site.desk().get(API).ok();
+}

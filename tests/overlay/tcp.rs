@@ -117,3 +117,15 @@ fn traffic_flows_while_the_controller_is_frozen() {
     promptly("a new connection", || _ = site.robot.to_echo.connect().ping());
     promptly("a new request", || site.desk().get(API).ok());
 }
+
+#[test]
+fn a_client_that_dies_with_every_buffer_full_leaves_no_flow() {
+    let site = Chain::new();
+    let client = site.robot.to_echo.connect();
+    client.0.set_write_timeout(Some(std::time::Duration::from_millis(500))).unwrap();
+    let block = noise(1, 1 << 16);
+    while std::io::Write::write(&mut &client.0, &block).is_ok() {}
+    client.abort();
+    site.vendor.await_metric("flows role=origin", 0);
+    site.plant.await_metric("flows role=destination", 0);
+}

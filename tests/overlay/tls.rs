@@ -38,7 +38,12 @@ fn an_https_backend_is_verified_by_root_ca_or_pin() {
     net.write("other.pem", other.pem());
     let [trusted, by_address, by_name] =
         [public.issue("127.0.0.1"), plant.issue("127.0.0.1"), plant.issue("arm.local")];
+    let own = Certificate::self_signed("127.0.0.1");
+    net.write("own.pem", own.pem());
     let cases = [
+        (&own, "#ca=own.pem".into(), true),
+        (&own, "#ca=own.pem&name=arm.local".into(), false),
+        (&own, "#ca=plant.pem".into(), false),
         (&trusted, String::new(), true),
         (&trusted, "#ca=plant.pem".into(), false),
         (&by_address, String::new(), false),

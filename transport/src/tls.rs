@@ -7,16 +7,19 @@ use std::{
 };
 
 use rustls::{
-    CipherSuite, ClientConfig, ConfigBuilder, ServerConfig, WantsVerifier,
-    client::Resumption,
+    CipherSuite, ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier,
+    client::{Resumption, WebPkiServerVerifier},
     crypto::{CryptoProvider, ring},
-    pki_types::ServerName,
+    pki_types::{CertificateDer, ServerName},
     server::NoServerSessionStorage,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use crate::{Expect, Identity, trust::Members};
+use crate::{
+    Expect, Identity,
+    trust::{Listed, Members},
+};
 
 /// The protocols that peers name in their handshake.
 pub mod alpn {
@@ -52,6 +55,19 @@ pub fn client(expect: Expect, identity: Option<&Identity>, alpn: &[u8]) -> Resul
     };
     config.alpn_protocols = vec![alpn.to_vec()];
     config.resumption = Resumption::disabled();
+    Ok(config)
+}
+
+/// A client of servers outside the network, which it verifies by name against `certificates`.
+pub fn trusting(certificates: Vec<CertificateDer<'static>>, alpn: &[u8]) -> anyhow::Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates.iter().cloned());
+    anyhow::ensure!(!roots.is_empty(), "no certificate found");
+    let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), PROVIDER.clone()).build()?;
+    let builder =
+        client_builder().dangerous().with_custom_certificate_verifier(Arc::new(Listed { certificates, chains }));
+    let mut config = builder.with_no_client_auth();
+    config.alpn_protocols = vec![alpn.to_vec()];
     Ok(config)
 }
 

@@ -5,7 +5,11 @@ use std::{fmt, sync::Arc};
 use overlay_proto::{NetworkId, Scope, sha256};
 use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    client::{
+        WebPkiServerVerifier,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_name,
+    },
     crypto::{verify_tls12_signature, verify_tls13_signature},
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::danger::{ClientCertVerified, ClientCertVerifier},
@@ -121,6 +125,40 @@ impl ServerCertVerifier for Expect {
             return Err(untrusted(format_args!("the peer is the {} {}, not {wanted}", peer.role.unit(), peer.name)));
         }
         Ok(ServerCertVerified::assertion())
+    }
+
+    verify_handshake_signatures!();
+}
+
+/// Trusts servers under some CAs, or with one of those very certificates. `openssl req -x509` marks a server's own
+/// self-signed certificate as a CA's, which webpki refuses and curl accepts.
+#[derive(Debug)]
+pub(crate) struct Listed {
+    pub(crate) certificates: Vec<CertificateDer<'static>>,
+    pub(crate) chains: Arc<WebPkiServerVerifier>,
+}
+
+impl ServerCertVerifier for Listed {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        host: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        match self.chains.verify_server_cert(certificate, chain, host, ocsp, now) {
+            // webpki has checked the dates by then.
+            Err(Error::InvalidCertificate(CertificateError::Other(why)))
+                if why.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity) =>
+            {
+                if !self.certificates.contains(certificate) {
+                    return Err(untrusted("the certificate is self-signed: name it with ca= or pin="));
+                }
+                verify_server_name(&certificate.try_into()?, host).map(|()| ServerCertVerified::assertion())
+            }
+            verified => verified,
+        }
     }
 
     verify_handshake_signatures!();

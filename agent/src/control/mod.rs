@@ -48,17 +48,28 @@ pub struct Standing {
     pub view: View,
     /// Empty for a nested agent.
     pub controllers: Vec<String>,
+    /// The parent's endpoints at enrolment.
+    pub enrolled_at: Vec<String>,
 }
 
 impl Standing {
     pub async fn obtain(
         data: &Arc<DataDir>,
-        invitation: Option<Invitation>,
+        invitation: anyhow::Result<Option<Invitation>>,
         dialler: &Dialler,
         status: &Status,
     ) -> anyhow::Result<Self> {
         let store::Enrolled { key, reply, mut controllers } =
-            enrol::identity(data, invitation, dialler, status).await?;
+            match async { enrol::identity(data, invitation?, dialler, status).await }.await {
+                Ok(enrolled) => enrolled,
+                // A restart must work when the command line's invitation is by now empty, deleted or expired.
+                Err(error) => {
+                    let Ok(kept) = enrol::identity(data, None, dialler, status).await else { return Err(error) };
+                    tracing::warn!("keeping the stored identity: {error:#}");
+                    kept
+                }
+            };
+        let enrolled_at = reply.neighbours.iter().filter(|n| n.parent).flat_map(|n| n.endpoints.clone()).collect();
         let (key, authority) = (Key::from_pkcs8(&key)?, reply.authority.into());
         let identity = Identity { key, certificate: reply.certificate.into(), authority };
         let snapshot = store::load::<Snapshot>(data).or_else(|error| match error.downcast_ref::<UnknownVersion>() {
@@ -75,7 +86,7 @@ impl Standing {
             None => view.apply(Changes { neighbours: reply.neighbours, ..Changes::default() })?,
         }
         let onramp = Identity { certificate: reply.onramp_certificate.into(), ..identity.clone() };
-        Ok(Self { me: Peer::of(&identity.certificate)?, identity, onramp, view, controllers })
+        Ok(Self { me: Peer::of(&identity.certificate)?, identity, onramp, view, controllers, enrolled_at })
     }
 }
 

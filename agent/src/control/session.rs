@@ -49,6 +49,8 @@ struct Session<'a> {
     /// Announcements with no verdict yet, and the last verdict.
     unanswered: usize,
     refused: Vec<String>,
+    /// How many of the announced scopes were the agent's own at the last verdict.
+    owned: Option<usize>,
     reported: HashMap<String, LinkReport>,
     probes: JoinSet<ProbeResult>,
 }
@@ -58,8 +60,18 @@ impl Control {
     pub(super) async fn attach(&self, way: Way, requests: &mut mpsc::Receiver<Request>) -> anyhow::Error {
         let (staged, synced, unsaved, refused, reported, probes) = Default::default();
         let uplink = way.uplink.clone();
-        let session =
-            Session { control: self, uplink, staged, synced, unsaved, unanswered: 0, refused, reported, probes };
+        let session = Session {
+            control: self,
+            uplink,
+            staged,
+            synced,
+            unsaved,
+            unanswered: 0,
+            owned: None,
+            refused,
+            reported,
+            probes,
+        };
         let Err(error) = session.run(way, requests).await;
         error
     }
@@ -86,7 +98,7 @@ impl Session<'_> {
         let mut inbox = attached.context("the controller does not answer")?.map_err(failure)?.into_inner();
         loop {
             let body = tokio::select! {
-                message = inbox.message() => self.take(message.map_err(failure)?).map(|()| None)?,
+                message = inbox.message() => self.take(message.map_err(failure)?)?,
                 Ok(()) = announcements.changed() => Some(Up::Announcement(self.announce())),
                 Ok(()) = links.changed() => self.changed_links().map(Up::Links),
                 Ok(()) = saved.changed() => self.applied(*saved.borrow_and_update()).map(Up::Applied),
@@ -100,7 +112,8 @@ impl Session<'_> {
         }
     }
 
-    fn take(&mut self, message: Option<ToAgent>) -> anyhow::Result<()> {
+    /// Gives what to say in return, if anything.
+    fn take(&mut self, message: Option<ToAgent>) -> anyhow::Result<Option<Up>> {
         let Some(ToAgent { body }) = message else { bail!("the controller closed the stream") };
         match body {
             Some(Down::Update(update)) => self.update(update)?,
@@ -112,8 +125,20 @@ impl Session<'_> {
             Some(Down::Probe(probe)) => self.probe(probe),
             None => {}
         }
+        let again = self.verdict_is_stale().then(|| Up::Announcement(self.announce()));
         self.set_readiness();
-        Ok(())
+        Ok(again)
+    }
+
+    /// Whether the agent has gained or lost an announced scope since the last verdict.
+    fn verdict_is_stale(&mut self) -> bool {
+        let Control { context, announcement, .. } = self.control;
+        if !self.synced || self.unanswered > 0 {
+            return false;
+        }
+        let owns = |scope: &&String| scope.parse().is_ok_and(|scope| context.owns(&scope));
+        let owned = announcement.borrow().scopes.iter().filter(owns).count();
+        self.owned.replace(owned).is_some_and(|before| before != owned)
     }
 
     fn update(&mut self, update: Update) -> anyhow::Result<()> {
@@ -148,7 +173,7 @@ impl Session<'_> {
     }
 
     fn announce(&mut self) -> Signed {
-        self.unanswered += 1;
+        (self.unanswered, self.owned) = (self.unanswered + 1, None);
         self.control.identity.key.sign(&*self.control.announcement.borrow())
     }
 

@@ -1,6 +1,7 @@
 //! A flow as its user sees it: an ordered, two-way byte pipe.
 
 use std::{
+    future::poll_fn,
     io::{self, IoSlice},
     pin::Pin,
     sync::Arc,
@@ -150,6 +151,16 @@ pub struct Monitor(Arc<End>);
 impl Monitor {
     pub fn failure(&self) -> Option<Refusal> {
         self.0.lock().failure.clone()
+    }
+
+    /// Resolves when the flow has failed. It must be polled in the task of the flow's user.
+    pub async fn failed(&self) {
+        poll_fn(|cx| {
+            let state = self.0.lock();
+            state.wait(Party::Watcher, cx);
+            if state.failure.is_some() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
     }
 
     /// Starts another exchange on an idle flow, if it has a path. Should that turn out to be dead already, the flow

@@ -33,11 +33,11 @@ pub async fn join(flow: Flow, mut socket: impl AsyncRead + AsyncWrite + Unpin) -
             down = settled(poll_down(&flow, Pin::new(&mut socket), &mut unflushed, cx));
         }
         if up.is_none() {
-            up = settled(poll_up(&flow, Pin::new(&mut socket), matches!(down, Some(Err(_))), cx));
+            up = settled(poll_up(&flow, Pin::new(&mut socket), cx));
         }
         match (&mut up, &mut down) {
-            // When one direction fails, what the other side said first, often the reason, still gets through.
-            (Some(Err(Fault::Socket(_))), _) | (_, Some(Err(Fault::Flow(_)))) | (Some(_), Some(_)) => Poll::Ready(()),
+            // After the flow has failed, what the far end said first, often the reason, still reaches the socket.
+            (Some(Err(Fault::Socket(_))), _) | (_, Some(Err(_))) | (Some(_), Some(_)) => Poll::Ready(()),
             _ => Poll::Pending,
         }
     })
@@ -56,12 +56,7 @@ fn settled<T>(poll: Poll<T>) -> Option<T> {
 }
 
 /// From the socket to the flow.
-fn poll_up(
-    flow: &Flow,
-    mut socket: Pin<&mut impl AsyncRead>,
-    write_failed: bool,
-    cx: &mut Context<'_>,
-) -> Poll<Result<(), Fault>> {
+fn poll_up(flow: &Flow, mut socket: Pin<&mut impl AsyncRead>, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
     SCRATCH.with_borrow_mut(|scratch| {
         let mut credit = 0;
         loop {
@@ -73,8 +68,6 @@ fn poll_up(
             }
             let room = credit.min(scratch.capacity());
             match ready!(poll_read_buf(socket.as_mut(), cx, &mut scratch.limit(room))).map_err(Fault::Socket)? {
-                // A failed write takes the socket's error, after which a reset reads as a clean end.
-                0 if write_failed => return Poll::Ready(Err(Fault::Socket(io::ErrorKind::ConnectionReset.into()))),
                 0 => {
                     flow.end();
                     return Poll::Ready(Ok(()));

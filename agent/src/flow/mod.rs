@@ -63,8 +63,14 @@ impl Flows {
     }
 
     /// Opens a flow from this agent. Also gives its path's round trip.
-    pub async fn open(self: &Arc<Self>, mut header: Header, check: Check) -> Result<(Flow, Duration), Refusal> {
+    pub async fn open(self: &Arc<Self>, header: Header, check: Check) -> Result<(Flow, Duration), Refusal> {
         self.check_room()?;
+        // It goes on if the caller leaves. The far end then gets an abort, and not a lost path to wait on.
+        let opening = self.keepers.spawn(self.clone().open_to_the_end(header, check));
+        opening.await.unwrap_or_else(|error| Err(self.context.refuse(Cause::Reset, error)))
+    }
+
+    async fn open_to_the_end(self: Arc<Self>, mut header: Header, check: Check) -> Result<(Flow, Duration), Refusal> {
         let (mut answer, leg) = self.switch.open(&header).await;
         let leg = leg.ok_or_else(|| answer.refusal.take().unwrap_or_default())?;
         let rtt = path_rtt(&answer.trail);

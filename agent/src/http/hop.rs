@@ -10,7 +10,7 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::io::copy_bidirectional_with_sizes;
 
-use super::Body;
+use super::{Body, Upload};
 
 /// Each direction's buffer in an upgraded connection.
 const TUNNEL_BUFFER: usize = 32 << 10;
@@ -64,7 +64,7 @@ pub struct Hop {
 }
 
 impl Hop {
-    pub fn forward(mut request: Request<Incoming>) -> Result<(Request<Body>, Self), &'static str> {
+    pub fn forward(mut request: Request<Upload>) -> Result<(Request<Upload>, Self), &'static str> {
         if request.method() == Method::CONNECT {
             return Err("CONNECT is not served: use a forwarded port, or `overlayctl connect`");
         }
@@ -87,7 +87,7 @@ impl Hop {
         if std::mem::replace(&mut head.version, Version::HTTP_11) == Version::HTTP_2 {
             join_cookies(&mut head.headers);
         }
-        Ok((Request::from_parts(head, Either::Left(body)), Self { upgrade }))
+        Ok((Request::from_parts(head, body), Self { upgrade }))
     }
 
     pub fn back(self, mut response: Response<Incoming>) -> Result<Response<Body>, &'static str> {

@@ -1,6 +1,7 @@
 //! HTTP as both ends of a flow relay it. The flow itself carries HTTP/1.1.
 
 mod hop;
+mod upload;
 mod upstream;
 
 use bytes::Bytes;
@@ -11,9 +12,11 @@ use overlay_proto::{Cause, Refusal};
 
 pub use self::{
     hop::{Hop, strip},
+    upload::Upload,
     upstream::{Upstream, replica},
 };
 
+/// A response's body.
 pub type Body = Either<Incoming, Full<Bytes>>;
 
 pub const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");

@@ -1,17 +1,17 @@
 //! Incoming connections: a neighbour's goes to its link, and a stranger's may carry one enrolment.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use overlay_transport::{Peer, Role};
 use quinn::{Connection, Endpoint, Incoming};
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Links, Stream, quic};
-use crate::context::Tasks;
 
 /// Past this many handshakes and enrolments at once, a peer must first prove its address.
 const BUSY: usize = 128;
-/// Past this many, it is refused.
+/// Past this many, the oldest is closed. Refusing the newest would let idle strangers lock neighbours out.
 const FULL: usize = 1024;
 /// For a handshake, or a whole enrolment, over a satellite link that loses packets.
 const VISIT: Duration = Duration::from_secs(30);
@@ -19,24 +19,22 @@ const VISIT: Duration = Duration::from_secs(30);
 const DECLARATION_LAG: Duration = Duration::from_secs(1);
 
 pub(super) async fn serve(links: Arc<Links>, listener: Endpoint) {
-    let mut visits = Tasks::default();
-    loop {
-        let incoming = tokio::select! {
-            Some(incoming) = listener.accept() => incoming,
-            () = visits.reap() => return,
-        };
-        match visits.running() {
-            FULL.. => incoming.refuse(),
-            BUSY.. if incoming.may_retry() && !incoming.remote_address_validated() => _ = incoming.retry(),
-            _ => {
-                let (links, from) = (links.clone(), incoming.remote_address());
-                visits.spawn(async move {
-                    if let Ok(Err(error)) = timeout(VISIT, admit(&links, incoming)).await {
-                        tracing::debug!(%from, %error, "an incoming connection failed");
-                    }
-                });
-            }
+    let mut visits = VecDeque::<AbortOnDropHandle<()>>::new();
+    while let Some(incoming) = listener.accept().await {
+        visits.retain(|visit| !visit.is_finished());
+        if visits.len() >= BUSY && incoming.may_retry() && !incoming.remote_address_validated() {
+            _ = incoming.retry();
+            continue;
         }
+        if visits.len() >= FULL {
+            visits.pop_front();
+        }
+        let (links, from) = (links.clone(), incoming.remote_address());
+        visits.push_back(AbortOnDropHandle::new(tokio::spawn(async move {
+            if let Ok(Err(error)) = timeout(VISIT, admit(&links, incoming)).await {
+                tracing::debug!(%from, %error, "an incoming connection failed");
+            }
+        })));
     }
 }
 

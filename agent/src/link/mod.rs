@@ -36,6 +36,8 @@ pub struct Links {
     context: Arc<Context>,
     identity: Identity,
     dialler: Dialler,
+    /// Where the parent was when this agent enrolled.
+    enrolled_at: Vec<String>,
     listener: Option<quinn::Endpoint>,
     declared: RwLock<HashMap<Scope, Declared>>,
     /// Marked whenever a link's state changes, or the set of links.
@@ -48,12 +50,13 @@ impl Links {
         context: Arc<Context>,
         identity: Identity,
         dialler: Dialler,
+        enrolled_at: Vec<String>,
         socket: Option<std::net::UdpSocket>,
     ) -> anyhow::Result<(Arc<Self>, mpsc::Receiver<Stream>)> {
         let listener = socket.map(|socket| quic::listen(socket, &identity)).transpose()?;
         let (inbound, streams) = mpsc::channel(ACCEPT_QUEUE);
         let (declared, changes) = Default::default();
-        let links = Self { context, identity, dialler, listener, declared, changes, inbound };
+        let links = Self { context, identity, dialler, enrolled_at, listener, declared, changes, inbound };
         Ok((Arc::new(links), streams))
     }
 

@@ -234,7 +234,13 @@ fn log(link: &Link, state: LinkState, detail: &str) {
 }
 
 async fn dial(links: Arc<Links>, link: Arc<Link>) -> anyhow::Result<Connection> {
-    let declared = link.declaration.lock().clone();
+    let mut declared = link.declaration.lock().clone();
+    // A wrong endpoint for the parent could never be corrected, since the correction has to come over this link.
+    if declared.parent && *links.context.uplink.borrow() == Uplink::Lost {
+        let untried: Vec<_> =
+            links.enrolled_at.iter().filter(|old| !declared.endpoints.contains(old)).cloned().collect();
+        declared.endpoints.extend(untried);
+    }
     let expect = Expect::Agent(links.identity.network(), link.name.clone());
     let dialled = timeout(DIAL_TIMEOUT, links.dialler.dial(&declared.endpoints, expect, Some(&links.identity))).await;
     let connection = dialled.ok().with_context(|| format!("no answer from {}", declared.endpoints.join(" or ")))??;

@@ -7,13 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use overlay_transport::{Expect, tcp, tls};
 use parking_lot::Mutex;
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, ServerName, pem::PemObject},
-};
+use rustls::pki_types::{CertificateDer, ServerName, pem::PemObject};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
@@ -64,20 +61,13 @@ impl Backend {
 fn connector(Tls { name, trust }: &Tls) -> anyhow::Result<(TlsConnector, ServerName<'static>)> {
     let config = match trust {
         Trust::Pin(pin) => tls::client(Expect::Pinned(*pin), None, HTTP_1)?,
-        Trust::System => trusting(rustls_native_certs::load_native_certs().certs).context("the system's CAs")?,
+        Trust::System => {
+            tls::trusting(rustls_native_certs::load_native_certs().certs, HTTP_1).context("the system's CAs")?
+        }
         Trust::Authority(file) => {
-            let read = || trusting(CertificateDer::pem_file_iter(file)?.collect::<Result<_, _>>()?);
+            let read = || tls::trusting(CertificateDer::pem_file_iter(file)?.collect::<Result<_, _>>()?, HTTP_1);
             read().with_context(|| format!("cannot use the CA {}", file.display()))?
         }
     };
     Ok((Arc::new(config).into(), name.clone().try_into().with_context(|| format!("{name:?} is not a host name"))?))
-}
-
-fn trusting(authorities: Vec<CertificateDer<'static>>) -> anyhow::Result<ClientConfig> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(authorities);
-    ensure!(!roots.is_empty(), "no certificate found");
-    let mut config = tls::client_builder().with_root_certificates(roots).with_no_client_auth();
-    config.alpn_protocols = vec![HTTP_1.to_vec()];
-    Ok(config)
 }

@@ -6,8 +6,11 @@ use http::{HeaderMap, HeaderValue, header};
 pub struct Mount<'a> {
     pub backend: &'a str,
     pub public: &'a str,
-    /// The names that the backend may use for itself: its own, and the one that the client used.
-    pub authorities: [&'a str; 2],
+    /// The backend's own scheme and name.
+    pub tls: bool,
+    pub host: &'a str,
+    /// The name that the client used, which the backend may take up.
+    pub client_host: &'a str,
 }
 
 impl Mount<'_> {
@@ -36,9 +39,11 @@ impl Mount<'_> {
         let path = match scheme.map_or(url, |(_, rest)| rest).strip_prefix("//") {
             Some(rest) => {
                 let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-                let bare = authority.strip_suffix(":80").or(authority.strip_suffix(":443")).unwrap_or(authority);
-                let is_ours = |ours: &&str| ours.eq_ignore_ascii_case(authority) || ours.eq_ignore_ascii_case(bare);
-                self.authorities.iter().any(is_ours).then_some(path)?
+                // A redirect from HTTP to HTTPS leads to another server, and rewriting it would make a loop.
+                let (own, port) = if self.tls { ("https", ":443") } else { ("http", ":80") };
+                let is_backend = scheme.is_none_or(|(scheme, _)| scheme.eq_ignore_ascii_case(own))
+                    && authority.strip_suffix(port).unwrap_or(authority).eq_ignore_ascii_case(self.host);
+                (is_backend || authority.eq_ignore_ascii_case(self.client_host)).then_some(path)?
             }
             None => url.starts_with('/').then_some(url)?,
         };
@@ -79,7 +84,8 @@ impl Mount<'_> {
 mod tests {
     use super::*;
 
-    const ONRAMP: Mount = Mount { backend: "/v1", public: "/(robot)/api", authorities: ["device", "desk:8080"] };
+    const ONRAMP: Mount =
+        Mount { backend: "/v1", public: "/(robot)/api", tls: false, host: "device", client_host: "desk:8080" };
     const FORWARDED: Mount = Mount { backend: "", public: "", ..ONRAMP };
 
     #[test]
@@ -95,7 +101,7 @@ mod tests {
 
     #[test]
     fn any_other_redirect_is_left_alone() {
-        for url in ["a/b", "/v10", "https://elsewhere/v1", "//elsewhere/v1", "mailto:a@b"] {
+        for url in ["a/b", "/v10", "https://device/v1", "https://elsewhere/v1", "//elsewhere/v1", "mailto:a@b"] {
             assert_eq!(ONRAMP.location(url), None, "{url}");
         }
     }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::{Backend, Visit, expose::Http, mount::Mount};
 use crate::{
     flow::Flow,
-    http::{Body, Hop, MAX_BUFFER, Upstream, X_FORWARDED_PROTO, describe, refusal_response, replica, strip},
+    http::{Body, Hop, MAX_BUFFER, Upload, Upstream, X_FORWARDED_PROTO, describe, refusal_response, replica, strip},
 };
 
 const OVERLAY_SOURCE: HeaderName = HeaderName::from_static("overlay-source");
@@ -48,13 +48,19 @@ pub(super) async fn serve(flow: Flow, visit: Arc<Visit>, forwarded: Option<Path>
     let service = service_fn(|request| async move {
         Ok::<_, Infallible>(web.relay(request).await.unwrap_or_else(|refusal| refusal_response(&refusal)))
     });
-    _ = builder.serve_connection(TokioIo::new(flow), service).with_upgrades().await;
+    // With half-close, hyper doesn't read while it waits for a backend, so it wouldn't notice a client that has gone.
+    let monitor = flow.monitor();
+    tokio::select! {
+        biased;
+        _ = builder.serve_connection(TokioIo::new(flow), service).with_upgrades() => {}
+        () = monitor.failed(), if web.forwarded.is_some() => {}
+    }
 }
 
 impl Web {
     async fn relay(&self, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
         let proto = request.headers().get(X_FORWARDED_PROTO).filter(|_| self.forwarded.is_none()).cloned();
-        let (mut request, hop) = Hop::forward(request).map_err(|why| self.bad_request(why))?;
+        let (mut request, hop) = Hop::forward(Upload::of(request)).map_err(|why| self.bad_request(why))?;
         let mut line = self.aim(&mut request)?;
         let client_host = self.introduce(request.headers_mut(), &line, proto);
         let response = line.send(request).await.and_then(|response| hop.back(response).map_err(anyhow::Error::msg));
@@ -62,14 +68,15 @@ impl Web {
         if Mount::concerns(response.headers()) {
             let [public, host, client_host] =
                 [&line.public, &line.host, &client_host].map(|v| v.to_str().unwrap_or_default());
-            Mount { backend: &line.root, public, authorities: [host, client_host] }.rewrite(response.headers_mut());
+            Mount { backend: &line.root, public, tls: line.backend.expose.tls.is_some(), host, client_host }
+                .rewrite(response.headers_mut());
         }
         *self.line.lock() = Some(line);
         Ok(response)
     }
 
     /// Finds the request's service, and gives the request the path that it has there.
-    fn aim(&self, request: &mut Request<Body>) -> Result<Box<Line>, Refusal> {
+    fn aim(&self, request: &mut Request<Upload>) -> Result<Box<Line>, Refusal> {
         let whole = match (&self.forwarded, request.uri().path()) {
             (Some(base), path) if path.starts_with('/') => Cow::Owned(format!("{base}{path}")),
             (_, path) => Cow::Borrowed(path),
@@ -151,7 +158,7 @@ fn speaks_for_a_proxy(name: &str) -> bool {
 }
 
 impl Line {
-    async fn send(&mut self, mut request: Request<Body>) -> anyhow::Result<Response<Incoming>> {
+    async fn send(&mut self, mut request: Request<Upload>) -> anyhow::Result<Response<Incoming>> {
         if let Some(upstream) = self.upstream.as_mut().filter(|upstream| upstream.is_ready()) {
             let again = replica(&request);
             match upstream.send(request).await {

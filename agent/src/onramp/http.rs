@@ -3,8 +3,8 @@
 use std::{
     borrow::Cow,
     convert::Infallible,
-    future::pending,
     net::IpAddr,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -28,7 +28,7 @@ use tokio::{
 use super::{GREETING_TIMEOUT, Onramps, lanes::Lane};
 use crate::{
     access::{Access, Caller},
-    http::{Body, Hop, MAX_BUFFER, Upstream, X_FORWARDED_PROTO, describe, refusal_response, replica},
+    http::{Body, Hop, MAX_BUFFER, Upload, Upstream, X_FORWARDED_PROTO, describe, refusal_response, replica},
     socket::Socket,
     switch::{Header, rarely},
 };
@@ -36,11 +36,14 @@ use crate::{
 /// How long a connection may wait between requests, or between HTTP/2 pings.
 const KEEP_ALIVE: Duration = Duration::from_secs(75);
 const MAX_STREAMS: u32 = 256;
+/// For each HTTP/2 stream, so less than a whole HTTP/1.1 connection gets.
+const MAX_HEADER_LIST: u32 = 64 << 10;
 
 struct Client {
     onramps: Arc<Onramps>,
     /// Its address, if the connection has no TLS.
     exposed_from: Option<IpAddr>,
+    /// Since this was last looked at.
     has_asked: AtomicBool,
 }
 
@@ -60,17 +63,21 @@ pub(super) async fn serve(
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(KEEP_ALIVE).max_buf_size(MAX_BUFFER);
     builder.http2().timer(TokioTimer::new()).keep_alive_interval(KEEP_ALIVE).max_concurrent_streams(MAX_STREAMS);
+    builder.http2().max_header_list_size(MAX_HEADER_LIST);
     let service = service_fn(|request| client.clone().answer(request));
-    let mute = async {
-        sleep(GREETING_TIMEOUT).await;
-        if client.has_asked.load(Relaxed) {
-            pending::<()>().await;
+    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    for patience in std::iter::once(GREETING_TIMEOUT).chain(std::iter::repeat(KEEP_ALIVE)) {
+        tokio::select! {
+            biased;
+            _ = &mut connection => return,
+            () = rarely(sleep(patience)) => {}
         }
-    };
-    tokio::select! {
-        biased;
-        _ = builder.serve_connection_with_upgrades(TokioIo::new(stream), service) => {}
-        () = rarely(mute) => {}
+        match client.has_asked.swap(false, Relaxed) {
+            true => {}
+            false if patience == GREETING_TIMEOUT => return,
+            // Responses that are still streaming go on.
+            false => connection.as_mut().graceful_shutdown(),
+        }
     }
 }
 
@@ -78,13 +85,13 @@ impl Client {
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
         self.has_asked.store(true, Relaxed);
         let proxied = request.headers().contains_key(header::PROXY_AUTHORIZATION);
-        let response = self.relay(request).await.unwrap_or_else(|refusal| refuse(&refusal, proxied));
+        let response = self.relay(Upload::of(request)).await.unwrap_or_else(|refusal| refuse(&refusal, proxied));
         let class = usize::from(response.status().as_u16() / 100).clamp(1, 5);
         self.onramps.context.metrics.http_responses[class - 1].inc();
         Ok(response)
     }
 
-    async fn relay(&self, mut request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
+    async fn relay(&self, mut request: Request<Upload>) -> Result<Response<Body>, Refusal> {
         let context = &self.onramps.context;
         let bad_request = |why: &dyn std::fmt::Display| context.refuse(Cause::BadRequest, why);
         let credential = take_credential(request.headers_mut());
@@ -110,7 +117,7 @@ impl Client {
         &self,
         key: (Caller, Scope),
         reach: Reach,
-        mut request: Request<Body>,
+        mut request: Request<Upload>,
     ) -> Result<Response<Incoming>, Refusal> {
         let Onramps { lanes, context, .. } = &*self.onramps;
         let mut kept = lanes.take(&key);

@@ -7,13 +7,10 @@ use overlay_proto::{Filter, Pattern, Scope};
 use super::{Agent, Grant, Intent, Outcome, Rejection, Token, remove_where};
 
 impl Intent {
-    /// Adding a grant again only renews it.
+    /// Adding the same grant again changes nothing. One with another expiry stands beside it, and never shortens it.
     pub(super) fn add_grant(&mut self, grant: Grant) -> Outcome {
-        let same = |old: &Grant| {
-            (&old.from, &old.address, &old.actions, old.deny)
-                == (&grant.from, &grant.address, &grant.actions, grant.deny)
-        };
-        let number = self.grants.iter().find(|(_, old)| same(old)).map_or(self.last_grant + 1, |(number, _)| *number);
+        let number =
+            self.grants.iter().find(|(_, old)| ***old == grant).map_or(self.last_grant + 1, |(number, _)| *number);
         self.last_grant = self.last_grant.max(number);
         self.note_expiry(grant.expires_at);
         self.grants.insert(number, Arc::new(grant));

@@ -62,10 +62,10 @@ fn bad_links_and_useless_tokens_are_refused() {
 }
 
 #[test]
-fn what_expires_is_purged_at_its_time_and_a_repeated_grant_renews() {
+fn what_expires_is_purged_at_its_time_and_a_repeated_grant_adds_nothing() {
     let mut intent = Intent::default();
     intent.join("hub", None);
-    assert_eq!(intent.at(1, grant("a", "b", 10)), intent.at(2, grant("a", "b", 30)));
+    assert_eq!(intent.at(1, grant("a", "b", 30)), intent.at(2, grant("a", "b", 30)));
     intent.at(2, token("x.hub", None, "secret", 20)).unwrap();
     intent.at(2, invite("late", Some("hub"), "late", 40)).unwrap();
     let mut left_at = |now| {

@@ -36,6 +36,13 @@ pub struct Certificate {
 }
 
 impl Certificate {
+    /// Marked as a CA's, as `openssl req -x509` makes them.
+    pub fn self_signed(host: &str) -> Self {
+        let (mut params, key) = (CertificateParams::new([host.into()]).unwrap(), KeyPair::generate().unwrap());
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        Self { signed: params.self_signed(&key).unwrap(), key }
+    }
+
     pub fn pem(&self) -> String {
         self.signed.pem()
     }
