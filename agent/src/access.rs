@@ -94,7 +94,7 @@ impl Access {
     fn decide(&self, policy: &Policy, reach: &Reach) -> Result<(), Refusal> {
         let Self { caller: Caller { name, .. }, scope, .. } = self;
         let why = match policy.decide(Action::Connect, reach) {
-            Verdict::Allowed(_) => return Ok(()),
+            Verdict::Allowed(_) | Verdict::OwnScope => return Ok(()),
             Verdict::Denied(grant) => format!("grant {} forbids {name} to connect to ({scope}){reach}", grant.id),
             Verdict::NoGrant => format!("no grant lets {name} connect to ({scope}){reach}"),
         };

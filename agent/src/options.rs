@@ -45,7 +45,7 @@ pub struct Options {
     #[arg(long, value_name = "ADDR")]
     pub(crate) listen: Option<SocketAddr>,
     /// Where neighbours reach --listen, if not at its own address. Repeatable
-    #[arg(long, value_name = "HOST:PORT", requires = "listen")]
+    #[arg(long, value_name = "HOST:PORT|srv:SCOPE", requires = "listen")]
     pub(crate) advertise: Vec<Endpoint>,
     /// Serve an address from a tcp://, http:// or https:// backend. Repeatable
     ///

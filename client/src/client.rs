@@ -1,12 +1,19 @@
 //! Entering the network: dial an onramp, verify it, and ask it for a service.
 
-use std::{io, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
 use overlay_proto::{
     Address, Endpoint, Refusal, Token, WIRE_VERSION,
     wire::{Answer, ClientHello},
 };
-use overlay_transport::{Expect, frame, tcp, tls};
+use overlay_transport::{
+    Expect,
+    dial::Whereabouts,
+    frame,
+    srv::{Resolver, Service},
+    tcp, tls,
+};
+use tokio::time::{Instant, timeout};
 
 use crate::Connection;
 
@@ -17,6 +24,9 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// The client was given no onramp, and DNS has none for the address.
+    #[error("cannot find an onramp: {0}")]
+    NoOnramp(String),
     /// No onramp took the TCP connection.
     #[error("cannot reach an onramp")]
     Unreachable(#[source] Box<dyn std::error::Error + Send + Sync>),
@@ -40,12 +50,27 @@ pub struct Client {
     onramps: Vec<Endpoint>,
     token: Token,
     timeout: Duration,
+    resolver: Resolver,
 }
 
 impl Client {
     /// A client that uses the first of `onramps` to take its connection. It dials nothing yet.
+    ///
+    /// With no onramps, it finds one for each address in the `_overlay._tcp` SRV records of the address's scope, or
+    /// else of the nearest parent name that has some.
     pub fn new(onramps: impl IntoIterator<Item = Endpoint>, token: Token) -> Self {
-        Self { onramps: onramps.into_iter().collect(), token, timeout: DEFAULT_TIMEOUT }
+        Self {
+            onramps: onramps.into_iter().collect(),
+            token,
+            timeout: DEFAULT_TIMEOUT,
+            resolver: Resolver::shared().clone(),
+        }
+    }
+
+    /// Asks this server for SRV records, instead of the system's resolver.
+    #[must_use]
+    pub fn with_dns(self, server: SocketAddr) -> Self {
+        Self { resolver: Resolver::new(Some(server)), ..self }
     }
 
     /// Sets how long opening a connection may take: 10 seconds unless set. An open one has no time limit.
@@ -56,13 +81,26 @@ impl Client {
 
     /// Opens a connection to the TCP service at `address`, and returns once the service has accepted it.
     pub async fn connect(&self, address: &Address) -> Result<Connection, Error> {
-        tokio::time::timeout(self.timeout, self.open(address)).await.map_err(|_| Error::Timeout(self.timeout))?
+        let began = Instant::now();
+        let found = if self.onramps.is_empty() { Some(self.discover(address).await?) } else { None };
+        let onramps = found.as_ref().map_or(&*self.onramps, std::slice::from_ref);
+        let left = self.timeout.saturating_sub(began.elapsed());
+        timeout(left, self.open(onramps, address)).await.map_err(|_| Error::Timeout(self.timeout))?
     }
 
-    async fn open(&self, address: &Address) -> Result<Connection, Error> {
+    async fn discover(&self, address: &Address) -> Result<Endpoint, Error> {
+        let scope =
+            address.scope.as_ref().ok_or_else(|| Error::NoOnramp("the address has no scope to look up".into()))?;
+        let late = |_| Error::NoOnramp(format!("DNS gave no answer within {:?}", self.timeout));
+        let nearest = timeout(self.timeout, self.resolver.nearest_onramp(scope)).await.map_err(late)?;
+        Ok(Endpoint::of_srv(&nearest.map_err(Error::NoOnramp)?.0))
+    }
+
+    async fn open(&self, onramps: &[Endpoint], address: &Address) -> Result<Connection, Error> {
         let config = tls::client(Expect::AnyAgent(self.token.network), None, tls::alpn::NATIVE);
         let config = config.expect("only a client's own key can be unusable");
-        let socket = tcp::connect(&self.onramps).await.map_err(|error| Error::Unreachable(error.into()))?;
+        let onramps = Whereabouts { resolver: &self.resolver, ..Whereabouts::new(Service::Onramp, onramps) };
+        let socket = tcp::connect_to(onramps).await.map_err(|error| Error::Unreachable(error.into()))?;
         let mut stream = tls::connect(config, socket).await.map_err(handshake_error)?;
         let hello = ClientHello { version: WIRE_VERSION, token: self.token.reveal(), connect: address.to_string() };
         frame::write(&mut stream, &hello).await.map_err(Error::Protocol)?;

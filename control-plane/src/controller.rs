@@ -94,13 +94,15 @@ impl Daemon for Controller {
         let authority = Authority::load(&root)?;
         let tls = Arc::new(tls::server(&authority.identity(Role::Controller, "controller")?, tls::alpn::GRPC)?).into();
         let metrics = Metrics::register(&status);
-        let network = Arc::new(Network { replica, authority, reflector: Reflector::default(), metrics });
+        let network =
+            Arc::new(Network { replica, authority, reflector: Reflector::default(), metrics, srv: Default::default() });
         Census::register(&status, &network);
 
         let mut this = Self { options, bound: listener.local_addr()?, network, tasks: JoinSet::new(), folder };
         this.advertise(&this.options.advertise).await?;
         this.spawn(async |network| network.reflector.run(&network.replica, &network.metrics.route_time).await);
         this.spawn(async |network| network.purge_on_time().await);
+        this.spawn(Network::follow_srv);
         this.spawn(|network| api::serve(listener, tls, network));
         let report = move |has_leader: bool| status.set_readiness(has_leader.then_some(()).ok_or("no leader".into()));
         report(true);

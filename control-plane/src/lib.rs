@@ -7,6 +7,7 @@ mod api;
 mod authority;
 mod controller;
 mod distribution;
+mod explain;
 mod folder;
 mod intent;
 mod limits;
@@ -14,6 +15,7 @@ mod metrics;
 mod network;
 mod raft;
 mod routing;
+mod srv;
 #[cfg(test)]
 mod tests;
 

@@ -24,6 +24,7 @@ pub struct Network {
     pub authority: Authority,
     pub reflector: Reflector,
     pub metrics: Metrics,
+    pub srv: crate::srv::Answers,
 }
 
 impl Network {

@@ -133,6 +133,10 @@ impl Admin {
         self.deadline.list(self.client.list_tokens(limited_to(None))).await
     }
 
+    pub async fn explain(&mut self, request: wire::ExplainRequest) -> anyhow::Result<wire::Explanation> {
+        self.deadline.reply(self.client.explain(request)).await
+    }
+
     pub async fn trace(&mut self, from: &Scope, address: &Address) -> anyhow::Result<wire::Answer> {
         let timeout_ms = self.deadline.budget_ms();
         let request = wire::TraceRequest { from: from.to_string(), address: address.to_string(), timeout_ms };

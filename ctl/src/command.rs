@@ -1,6 +1,7 @@
 //! The operator's commands, each of which calls a controller.
 
 mod agent;
+mod explain;
 mod grant;
 mod invite;
 mod link;
@@ -25,6 +26,7 @@ pub enum Command {
     #[command(subcommand)]
     Token(token::Command),
     Trace(trace::Trace),
+    Explain(explain::Explain),
     Status(status::Status),
 }
 
@@ -42,6 +44,7 @@ impl Command {
             Self::Route(command) => command.execute(global).await,
             Self::Grant(command) => command.execute(global).await,
             Self::Token(command) => command.run(global).await.map(|()| None),
+            Self::Explain(command) => command.run(global).await.map(|()| None),
             Self::Trace(command) => command.run(global).await.map(|()| None),
             Self::Status(command) => command.run(global).await.map(|()| None),
         }

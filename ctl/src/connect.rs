@@ -2,8 +2,8 @@
 
 use std::{io, os::fd::AsFd, path::PathBuf, pin::pin, time::Duration};
 
-use anyhow::{Context, ensure};
-use overlay_client::Client;
+use anyhow::{Context, anyhow};
+use overlay_client::{Client, Error};
 use overlay_proto::{Address, Endpoint, Token};
 use overlay_transport::Profile;
 use tokio::{
@@ -30,8 +30,14 @@ It exits 0 when the service ends cleanly, and 1 when the connection is refused o
 pub struct Connect {
     /// The service, as '(scope)/path'
     address: Address,
-    /// The --listen port of an agent where the token works [default: from the profile]
-    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', env = "OVERLAY_ONRAMP", hide_env_values = true)]
+    /// The --listen port of an agent where the token works [default: from the profile, or else from DNS]
+    #[arg(
+        long,
+        value_name = "HOST:PORT|srv:SCOPE",
+        value_delimiter = ',',
+        env = "OVERLAY_ONRAMP",
+        hide_env_values = true
+    )]
     onramp: Vec<Endpoint>,
     /// The client's token [default: from the profile]
     #[arg(long, env = "OVERLAY_TOKEN", hide_env_values = true)]
@@ -43,7 +49,12 @@ pub struct Connect {
 
 impl Connect {
     pub async fn run(self, global: &Global) -> anyhow::Result<()> {
-        let connection = self.client(global)?.connect(&self.address).await?;
+        let connection = self.client(global)?.connect(&self.address).await.map_err(|error| match error {
+            Error::NoOnramp(why) => {
+                anyhow!("no onramp: give --onramp, OVERLAY_ONRAMP or a client's --profile, since {why}")
+            }
+            error => error.into(),
+        })?;
         join(connection, unbuffered(io::stdin())?, unbuffered(io::stdout())?).await
     }
 
@@ -61,7 +72,6 @@ impl Connect {
             }
         };
         let onramps = if self.onramp.is_empty() { profile.onramps } else { self.onramp.clone() };
-        ensure!(!onramps.is_empty(), "no onramp: give --onramp, OVERLAY_ONRAMP or a client's --profile");
         Ok(Client::new(onramps, token).with_timeout(global.timeout))
     }
 }

@@ -6,12 +6,14 @@ mod command;
 mod connect;
 mod demo;
 mod duration;
+mod onramp;
 mod output;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
 use clap::{Args, Parser, Subcommand};
+use overlay_transport::srv;
 
 /// What a shell reports for a program that SIGPIPE ended.
 const CLOSED_PIPE: u8 = 141;
@@ -48,6 +50,9 @@ struct Global {
     /// How long to wait in all: for the controller or onramp, and for agents to apply a change
     #[arg(long, global = true, value_name = "DURATION", default_value = "10s", value_parser = duration::parse)]
     timeout: Duration,
+    /// Ask this DNS server for SRV records [default: the system's resolver]
+    #[arg(long, global = true, value_name = "ADDR", env = "OVERLAY_DNS", value_parser = srv::server)]
+    dns: Option<SocketAddr>,
 }
 
 #[derive(Subcommand)]
@@ -56,14 +61,18 @@ enum Command {
     #[command(flatten)]
     Operator(command::Command),
     Connect(connect::Connect),
+    #[command(subcommand)]
+    Onramp(onramp::Command),
 }
 
 pub fn main() -> ExitCode {
     let Cli { command, global } = Cli::parse();
+    srv::Resolver::new(global.dns).share();
     let outcome = match command {
         Command::Demo(demo) => demo.run(&global),
         Command::Operator(command) => block_on(command.run(&global)),
         Command::Connect(connect) => block_on(connect.run(&global)),
+        Command::Onramp(command) => block_on(command.run(&global)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

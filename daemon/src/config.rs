@@ -27,6 +27,9 @@ pub struct Common {
     /// Serve /metrics, /healthz and /readyz here
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<SocketAddr>,
+    /// Ask this DNS server about srv: endpoints [default: the system's resolver]
+    #[arg(long, value_name = "ADDR", value_parser = overlay_transport::srv::server)]
+    pub dns: Option<SocketAddr>,
     /// Log this much: off, error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "info", env = "OVERLAY_LOG")]
     pub log_level: LevelFilter,

@@ -3,7 +3,8 @@
 use std::{io, process::ExitCode, time::Duration};
 
 use anyhow::Context;
-use overlay_transport::tcp;
+use overlay_transport::{srv::Resolver, tcp};
+use prometheus::IntCounter;
 use tokio::{
     runtime::{Builder, Runtime},
     signal::unix::{Signal, SignalKind, signal},
@@ -83,6 +84,8 @@ async fn run<D: Daemon>(options: D::Options, log: &Log) -> anyhow::Result<()> {
     let first = options.as_ref().clone();
     let status = Status::default();
     status.register_process();
+    let failures = status.register(IntCounter::new("overlay_srv_failures_total", "SRV lookups that failed."));
+    Resolver::new(first.dns).on_failure(move || failures.inc()).share();
     let listener = first.metrics.map(tcp::listen).transpose().context("--metrics")?;
     let _endpoints = listener.map(|listener| AbortOnDropHandle::new(tokio::spawn(status.clone().serve(listener))));
     let _trimmer = AbortOnDropHandle::new(tokio::spawn(memory::trim()));
@@ -108,8 +111,9 @@ async fn run<D: Daemon>(options: D::Options, log: &Log) -> anyhow::Result<()> {
 
 async fn reload<D: Daemon>(daemon: &mut D, first: &Common, log: &Log) -> anyhow::Result<()> {
     let options: D::Options = config::load(std::env::args_os().collect())?;
-    let Common { metrics, log_format, log_level, .. } = *options.as_ref();
+    let Common { metrics, dns, log_format, log_level, .. } = *options.as_ref();
     anyhow::ensure!(metrics == first.metrics, "a change of `metrics` needs a restart");
+    anyhow::ensure!(dns == first.dns, "a change of `dns` needs a restart");
     anyhow::ensure!(log_format == first.log_format, "a change of `log-format` needs a restart");
     daemon.reload(options).await?;
     log.set_level(log_level);

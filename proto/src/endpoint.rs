@@ -8,18 +8,25 @@ use std::{
 
 use crate::Scope;
 
-/// `HOST:PORT`, where the host is a DNS name or an IP address.
+const SRV_PREFIX: &str = "srv:";
+
+/// `HOST:PORT`, where the host is a DNS name or an IP address, or `srv:SCOPE` for what the scope's SRV records say.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Endpoint {
     host: String,
+    /// 0 for `srv:SCOPE`.
     port: u16,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0:?} is not HOST:PORT, such as hub.example:7401, 192.0.2.1:7401 or [2001:db8::1]:7401")]
+#[error("{0:?} is not HOST:PORT or srv:SCOPE, such as hub.example:7401, [2001:db8::1]:7401 or srv:cloud.example")]
 pub struct EndpointError(String);
 
 impl Endpoint {
+    pub fn of_srv(scope: &Scope) -> Self {
+        Self { host: scope.to_string(), port: 0 }
+    }
+
     /// Without the brackets of an IPv6 address.
     pub fn host(&self) -> &str {
         &self.host
@@ -31,6 +38,11 @@ impl Endpoint {
 
     pub fn ip(&self) -> Option<IpAddr> {
         self.host.parse().ok()
+    }
+
+    /// The scope of `srv:SCOPE`. Such an endpoint has no host or port of its own.
+    pub fn srv(&self) -> Option<Scope> {
+        (self.port == 0 && self.ip().is_none()).then(|| self.host.parse().ok()).flatten()
     }
 }
 
@@ -51,14 +63,25 @@ impl FromStr for Endpoint {
             Some(Self { host: host.to_ascii_lowercase(), port: port.parse().ok()? })
         };
         let endpoint = text.parse::<SocketAddr>().ok().map(Self::from).or_else(named);
-        endpoint.filter(|endpoint| endpoint.port != 0).ok_or_else(|| EndpointError(text.into()))
+        // `srv:7401` is a port of the host `srv`, and an IP address has no SRV records.
+        let srv = || {
+            let (prefix, scope) = text.split_at_checked(SRV_PREFIX.len())?;
+            let scope: Scope = scope.parse().ok().filter(|_| prefix.eq_ignore_ascii_case(SRV_PREFIX))?;
+            let numeric = scope.as_str().bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+            (!numeric).then(|| Self::of_srv(&scope))
+        };
+        endpoint.filter(|endpoint| endpoint.port != 0).or_else(srv).ok_or_else(|| EndpointError(text.into()))
     }
 }
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        match self.srv() {
+            Some(scope) => write!(f, "{SRV_PREFIX}{scope}"),
+            None if host.contains(':') => write!(f, "[{host}]:{port}"),
+            None => write!(f, "{host}:{port}"),
+        }
     }
 }
 
@@ -74,6 +97,16 @@ mod tests {
             assert_eq!(text.parse::<Endpoint>().unwrap().to_string(), text);
         }
         for text in ["hub.example", ":7401", "hub:0", "hub:70000", "::1:7401", "http://hub:80"] {
+            assert!(text.parse::<Endpoint>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_srv_endpoint_is_a_scope() {
+        let endpoint: Endpoint = " SRV:Cloud.Example.\r\n".parse().unwrap();
+        assert_eq!((endpoint.to_string(), endpoint.srv()), ("srv:cloud.example".into(), "cloud.example".parse().ok()));
+        assert_eq!("srv:7401".parse::<Endpoint>().unwrap().srv(), None);
+        for text in ["srv:", "srv:0", "srv:70000", "srv:a..b", "srv:hub:7401", "srv:192.0.2.1", "srv:*.a", "sré:a"] {
             assert!(text.parse::<Endpoint>().is_err(), "{text}");
         }
     }

@@ -38,12 +38,17 @@ impl From<&Grant> for wire::Grant {
 pub enum Verdict<'a> {
     Allowed(&'a Grant),
     Denied(&'a Grant),
+    /// A name may send and receive in the scope of that very name, with no grant.
+    OwnScope,
     NoGrant,
 }
 
 /// The grants in force from one name to one scope.
 #[derive(Debug, Clone, Default)]
-pub struct Policy(Vec<Grant>);
+pub struct Policy {
+    grants: Vec<Grant>,
+    own_scope: bool,
+}
 
 impl Policy {
     pub fn new<'a>(
@@ -54,7 +59,7 @@ impl Policy {
     ) -> Self {
         let applies =
             |g: &&Grant| g.from.matches(source) && g.address.scope.matches(target) && !now.is_past(g.expires_at);
-        Self(grants.into_iter().filter(applies).cloned().collect())
+        Self { grants: grants.into_iter().filter(applies).cloned().collect(), own_scope: source == target }
     }
 
     /// A deny wins. An allow must hold for all of `reach`, and a deny need only touch it.
@@ -63,7 +68,8 @@ impl Policy {
             return Verdict::Denied(deny);
         }
         let allow = self.on(action).find(|grant| !grant.deny && grant.address.includes(reach));
-        allow.map_or(Verdict::NoGrant, Verdict::Allowed)
+        let own = self.own_scope && matches!(action, Action::Send | Action::Receive);
+        allow.map_or(if own { Verdict::OwnScope } else { Verdict::NoGrant }, Verdict::Allowed)
     }
 
     /// Whether some grant allows `action` on some path.
@@ -72,7 +78,7 @@ impl Policy {
     }
 
     fn on(&self, action: Action) -> impl Iterator<Item = &Grant> {
-        self.0.iter().filter(move |grant| grant.actions.contains(&action))
+        self.grants.iter().filter(move |grant| grant.actions.contains(&action))
     }
 }
 

@@ -34,6 +34,9 @@ pub use version::{RELEASE, UnknownVersion, WIRE_VERSION, check_version};
 pub use view::{View, ViewError};
 pub use wire::{Action, Cause, Invitation, Refusal};
 
+/// The links that one flow may try, over all of its hops.
+pub const FLOW_ATTEMPTS: u32 = 48;
+
 /// Gives a type that parses and prints itself the same form in serde.
 macro_rules! serde_as_text {
     ($name:ty) => {

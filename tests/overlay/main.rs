@@ -7,6 +7,7 @@ mod bad_input;
 mod command_line;
 mod connect;
 mod enrolment;
+mod explain;
 mod fail_static;
 mod garbage;
 mod http;

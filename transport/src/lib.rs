@@ -1,9 +1,11 @@
 //! Identity, TLS and dialling for Overlay.
 
+pub mod dial;
 pub mod frame;
 pub mod grpc;
 mod identity;
 mod profile;
+pub mod srv;
 pub mod tcp;
 pub mod tls;
 mod trust;

@@ -1,12 +1,13 @@
 //! Listening and dialling over TCP.
 
-use std::{fmt::Display, io, net::SocketAddr, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
-use anyhow::{Context, anyhow};
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use anyhow::Context;
 use overlay_proto::Endpoint;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+use crate::{dial::Whereabouts, srv::Service};
 
 /// Room for a burst of connections. The kernel caps it at `net.core.somaxconn`.
 const BACKLOG: u32 = 4096;
@@ -14,8 +15,6 @@ const BACKLOG: u32 = 4096;
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 /// Long enough for descriptors to free up, short enough to go unnoticed.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-/// The head start of each address over the next, as in RFC 8305.
-const STAGGER: Duration = Duration::from_millis(100);
 
 /// Accepted connections inherit these options from their listener.
 fn socket(address: SocketAddr) -> io::Result<TcpSocket> {
@@ -49,45 +48,13 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
+/// An `srv:` endpoint here names controllers.
 pub async fn connect(endpoints: &[Endpoint]) -> anyhow::Result<TcpStream> {
-    dial(endpoints, |address| async move { socket(address)?.connect(address).await }).await
+    connect_to(Whereabouts::new(Service::Controller, endpoints)).await
 }
 
-/// Tries every address of every endpoint, each a little after the last, and gives the first that works.
-pub async fn dial<T, E: Display, F: Future<Output = Result<T, E>>>(
-    endpoints: &[Endpoint],
-    attempt: impl Fn(SocketAddr) -> F,
-) -> anyhow::Result<T> {
-    let each_endpoint: Vec<_> = endpoints.iter().map(|endpoint| dial_one(endpoint, &attempt)).collect();
-    race(each_endpoint.into_iter()).await
-}
-
-async fn dial_one<T, E: Display, F: Future<Output = Result<T, E>>>(
-    endpoint: &Endpoint,
-    attempt: &impl Fn(SocketAddr) -> F,
-) -> anyhow::Result<T> {
-    let addresses = tokio::net::lookup_host((endpoint.host(), endpoint.port())).await;
-    let attempts: Vec<_> = addresses.with_context(|| endpoint.to_string())?.map(attempt).collect();
-    race(attempts.into_iter()).await.with_context(|| endpoint.to_string())
-}
-
-async fn race<T, E: Display>(
-    mut waiting: impl ExactSizeIterator<Item: Future<Output = Result<T, E>>>,
-) -> anyhow::Result<T> {
-    let mut running = FuturesUnordered::new();
-    let mut errors = Vec::new();
-    loop {
-        running.extend(waiting.next());
-        tokio::select! {
-            outcome = running.next() => match outcome {
-                Some(Ok(connected)) => return Ok(connected),
-                Some(Err(error)) => errors.push(format!("{error:#}")),
-                None if errors.is_empty() => return Err(anyhow!("there is no endpoint to dial")),
-                None => return Err(anyhow!(errors.join("; "))),
-            },
-            () = tokio::time::sleep(STAGGER), if waiting.len() > 0 => {}
-        }
-    }
+pub async fn connect_to(whereabouts: Whereabouts<'_>) -> anyhow::Result<TcpStream> {
+    whereabouts.dial(|address| async move { socket(address)?.connect(address).await }).await
 }
 
 /// Where others should dial a listener: what its owner says, or else each address that it is bound to.

@@ -78,7 +78,8 @@ async fn apply(invitation: &Invitation, key: &Key, dialler: &Dialler) -> anyhow:
         let stream = timeout(DIAL_TIMEOUT, tcp::connect(&endpoints(&invitation.endpoints)?)).await;
         grpc::channel(stream.ok().with_context(silent)??, network, None).await?
     } else {
-        let parent = dialler.dial(&invitation.endpoints, Expect::Agent(network, invitation.via.parse()?), None);
+        let expect = Expect::Agent(network, invitation.via.parse()?);
+        let parent = dialler.dial(&invitation.endpoints, &invitation.resolved, expect, None);
         let (send, recv) = timeout(DIAL_TIMEOUT, parent).await.ok().with_context(silent)??.open_bi().await?;
         let mut stream = Stream::new(send, recv, None);
         let open = Open { version: WIRE_VERSION, kind: FlowKind::Enrolment as i32, ..Open::default() };

@@ -139,7 +139,8 @@ impl Link {
             return false;
         }
         if *old != *new {
-            let promising = new.online && !old.online || new.endpoints != old.endpoints;
+            let promising =
+                new.online && !old.online || (&new.endpoints, &new.resolved) != (&old.endpoints, &old.resolved);
             *old = new.clone();
             drop(old);
             if promising && !self.is_healthy() { self.urge() } else { self.attention.notify_one() }

@@ -8,8 +8,8 @@ use std::{
 };
 
 use anyhow::Context;
-use overlay_proto::{Endpoint, sha256};
-use overlay_transport::{Expect, Identity, Peer, tcp, tls};
+use overlay_proto::{Endpoint, sha256, wire::SrvTarget};
+use overlay_transport::{Expect, Identity, Peer, dial::Whereabouts, srv::Service, tls};
 use quinn::{
     Connection, EndpointConfig, MtuDiscoveryConfig, Runtime, ServerConfig, TokioRuntime, TransportConfig, VarInt,
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
@@ -141,6 +141,7 @@ impl Dialler {
     pub async fn dial(
         &self,
         endpoints: &[String],
+        resolved: &[SrvTarget],
         expect: Expect,
         identity: Option<&Identity>,
     ) -> anyhow::Result<Connection> {
@@ -149,11 +150,13 @@ impl Dialler {
         let mut config = quinn::ClientConfig::new(Arc::new(crypto));
         config.transport_config(transport());
         let config = &config;
+        let whereabouts = Whereabouts { resolved, ..Whereabouts::new(Service::Link, &endpoints) };
         // An IP address as the server's name keeps the neighbour's own out of the clear text.
-        tcp::dial(&endpoints, |address| async move {
-            anyhow::Ok(self.endpoint(address)?.connect_with(config.clone(), address, "0.0.0.0")?.await?)
-        })
-        .await
+        whereabouts
+            .dial(|address| async move {
+                anyhow::Ok(self.endpoint(address)?.connect_with(config.clone(), address, "0.0.0.0")?.await?)
+            })
+            .await
     }
 
     fn endpoint(&self, remote: SocketAddr) -> anyhow::Result<&quinn::Endpoint> {

@@ -242,7 +242,8 @@ async fn dial(links: Arc<Links>, link: Arc<Link>) -> anyhow::Result<Connection> 
         declared.endpoints.extend(untried);
     }
     let expect = Expect::Agent(links.identity.network(), link.name.clone());
-    let dialled = timeout(DIAL_TIMEOUT, links.dialler.dial(&declared.endpoints, expect, Some(&links.identity))).await;
+    let dialling = links.dialler.dial(&declared.endpoints, &declared.resolved, expect, Some(&links.identity));
+    let dialled = timeout(DIAL_TIMEOUT, dialling).await;
     let connection = dialled.ok().with_context(|| format!("no answer from {}", declared.endpoints.join(" or ")))??;
     ensure!(
         quic::peer(&connection).is_some_and(|peer| declared.key_id == peer.key_id()),

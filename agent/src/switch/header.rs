@@ -9,7 +9,7 @@ use overlay_proto::{
 /// The most links in a path.
 pub const HOP_LIMIT: usize = 16;
 /// The most links that one flow may try, over all agents and alternatives.
-pub const ATTEMPTS: u32 = 48;
+pub const ATTEMPTS: u32 = overlay_proto::FLOW_ATTEMPTS;
 
 /// Random, so that only the agents on a flow's path can name it.
 pub type FlowId = [u8; 16];

@@ -6,8 +6,8 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use overlay_proto::{
     Address, Endpoint, Invitation, Scope, Secret, Timestamp, Token, WIRE_VERSION,
     wire::{
-        AgentInfo, Answer, ChangeReply, ChangeRequest, Grant, LinkInfo, ListRequest, NetworkStatus, RouteInfo,
-        StatusRequest, TokenInfo, TraceRequest, admin_server::Admin,
+        AgentInfo, Answer, ChangeReply, ChangeRequest, ExplainRequest, Explanation, Grant, LinkInfo, ListRequest,
+        NetworkStatus, RouteInfo, StatusRequest, TokenInfo, TraceRequest, admin_server::Admin,
     },
 };
 use tokio::time::{Instant, timeout, timeout_at};
@@ -18,6 +18,7 @@ use super::{
     requests::{self, optional, parse},
 };
 use crate::{
+    explain::Question,
     intent::{Change, Intent, Invited},
     network::Network,
 };
@@ -83,6 +84,7 @@ impl Admin for Administration {
         }
         let since = reflector.mark();
         let outcome = self.0.write(change.clone()).await??;
+        let resolved = self.0.await_srv(&change, &outcome, deadline).await;
         let laggards = reflector.settle(since, deadline).await;
         let endpoints: Vec<_> = outcome.endpoints.iter().map(Endpoint::to_string).collect();
         let mut reply =
@@ -95,6 +97,7 @@ impl Admin for Administration {
                     name: name.to_string(),
                     secret: secret.0.to_vec(),
                     endpoints: if outcome.via.is_some() { endpoints } else { reflector.controllers().to_vec() },
+                    resolved,
                     via: outcome.via.as_ref().map(Scope::to_string).unwrap_or_default(),
                 };
                 reply.secret = invitation.reveal();
@@ -135,6 +138,17 @@ impl Admin for Administration {
 
     async fn list_tokens(&self, request: Request<ListRequest>) -> Reply<Rows<TokenInfo>> {
         self.list(request, Listing::tokens).await
+    }
+
+    async fn explain(&self, request: Request<ExplainRequest>) -> Reply<Explanation> {
+        let request = request.into_inner();
+        let question = Question {
+            address: parse("address", &request.address)?,
+            from: parse("--from", &request.from)?,
+            at: optional("--at", &request.at)?,
+            action: request.action(),
+        };
+        Ok(Response::new(self.0.explain(question).await?))
     }
 
     async fn trace(&self, request: Request<TraceRequest>) -> Reply<Answer> {

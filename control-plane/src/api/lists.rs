@@ -66,6 +66,7 @@ impl Listing {
         let mut rows = Vec::new();
         for ((from, to), link) in self.intent.links.iter().filter(|((a, b), _)| self.includes(a) || self.includes(b)) {
             let report = self.network.reflector.sessions.link_state(from, to, &self.intent);
+            let endpoints = link.endpoints(&self.intent.agents[to]);
             rows.push(LinkInfo {
                 from: from.to_string(),
                 to: to.to_string(),
@@ -73,7 +74,9 @@ impl Listing {
                 reverse_cost: link.cost_back(),
                 idle_ms: link.idle_ms,
                 one_way: link.one_way,
-                endpoints: texts(link.endpoints(&self.intent.agents[to])),
+                endpoints: texts(endpoints),
+                resolved: link.srv_targets(endpoints),
+                dns_error: self.network.srv.faults(endpoints),
                 state: report.state,
                 rtt_us: report.rtt_us,
                 detail: report.detail,

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use overlay_proto::{Endpoint, Filter, Pattern, Scope};
+use overlay_transport::srv::Target;
 use serde::{Deserialize, Serialize};
 
 use super::{Announcement, Enrolment, Grant, Hex, Invited, Root, StaticRoute, Token};
@@ -51,6 +52,11 @@ pub enum Change {
         from: Scope,
         to: Scope,
         force: bool,
+    },
+    /// What DNS says of a scope that links dial as `srv:SCOPE`.
+    Resolve {
+        scope: Scope,
+        targets: Arc<[Target]>,
     },
     AddRoute {
         on: Scope,
@@ -154,6 +160,7 @@ impl fmt::Display for Change {
             Self::AddLink(settings) => write!(f, "add {settings}"),
             Self::SetLink(settings) => write!(f, "set {settings}"),
             Self::RemoveLink { from, to, .. } => write!(f, "remove the link from {from} to {to}"),
+            Self::Resolve { scope, targets } => write!(f, "resolve srv:{scope} to {targets:?}"),
             Self::AddRoute { on, pattern, via, .. } => write!(f, "add a route to {pattern} on {on} via {via}"),
             Self::RemoveRoute { on, pattern, .. } => write!(f, "remove a route to {pattern} on {on}"),
             Self::MeasureLink { from, to, latency_ms } => write!(f, "count {latency_ms} ms from {from} to {to}"),

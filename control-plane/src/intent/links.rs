@@ -16,7 +16,15 @@ const NAMED_STRANDED: usize = 20;
 
 impl Link {
     pub(super) fn standard() -> Self {
-        Self { cost: 1, reverse_cost: None, idle_ms: DEFAULT_IDLE_MS, one_way: false, endpoint: None, latency_ms: None }
+        Self {
+            cost: 1,
+            reverse_cost: None,
+            idle_ms: DEFAULT_IDLE_MS,
+            one_way: false,
+            endpoint: None,
+            latency_ms: None,
+            resolved: Default::default(),
+        }
     }
 }
 
@@ -63,6 +71,7 @@ impl Intent {
             one_way: settings.one_way.unwrap_or(old.one_way),
             endpoint: settings.endpoint.or(old.endpoint.filter(|_| !settings.clear_endpoint)),
             latency_ms: settings.follow_latency.map_or(old.latency_ms, |on| on.then(|| old.latency_ms.unwrap_or(0))),
+            resolved: old.resolved,
         };
         check_cost(link.cost)?;
         check_cost(link.cost_back())?;

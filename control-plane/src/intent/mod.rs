@@ -10,6 +10,7 @@ mod policy;
 mod records;
 #[cfg(test)]
 pub mod script;
+mod srv;
 #[cfg(test)]
 mod tests;
 
@@ -76,6 +77,7 @@ impl Intent {
             Change::RemoveLink { from, to, force } => {
                 self.unless_stranding(force, |next| next.remove_link(&from, &to))?
             }
+            Change::Resolve { scope, targets } => self.resolve(&scope, &targets),
             Change::AddRoute { on, pattern, via, route } => self.add_route(on, pattern, via, route)?,
             Change::RemoveRoute { on, pattern, via } => self.remove_route(&on, &pattern, via.as_ref())?,
             Change::MeasureLink { from, to, latency_ms } => self.measure_link(from, to, latency_ms)?,

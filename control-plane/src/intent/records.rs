@@ -1,8 +1,13 @@
 //! The records that intent is made of. Every time is in milliseconds since 1970, and an expiry of 0 is never.
 
-use std::{collections::BTreeSet, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 use overlay_proto::{Action, Endpoint, Filter, Pattern, Scope};
+use overlay_transport::srv::Target;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Bytes that are stored as hex and never printed, since some are keys.
@@ -119,6 +124,9 @@ pub struct Link {
     pub endpoint: Option<Endpoint>,
     /// Present if the costs follow the link's latency.
     pub latency_ms: Option<u32>,
+    /// The last good answer for each of its `srv:` endpoints.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub resolved: BTreeMap<Scope, Arc<[Target]>>,
 }
 
 impl Link {

@@ -42,6 +42,7 @@ impl Adjacency {
                     dial,
                     endpoints: endpoints.iter().map(Endpoint::to_string).collect(),
                     cost: link.weight(dial),
+                    resolved: link.srv_targets(endpoints),
                     idle_ms: link.idle_ms,
                     outbound: dial || !link.one_way,
                     inbound: !dial || !link.one_way,

@@ -28,7 +28,7 @@ pub struct Invite {
     #[arg(long, value_name = "AGENT")]
     via: Option<Scope>,
     /// Where the new agent reaches the --via agent, if not where that one advertises
-    #[arg(long, value_name = "HOST:PORT", requires = "via")]
+    #[arg(long, value_name = "HOST:PORT|srv:SCOPE", requires = "via")]
     endpoint: Option<Endpoint>,
     /// Another pattern for the agent to own (repeatable)
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]

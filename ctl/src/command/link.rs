@@ -26,6 +26,7 @@ pub enum Command {
     /// Declare a link. It connects on its first flow, and closes when idle
     #[command(after_help = "Examples:
   overlayctl link add plant.example backup.example --cost 10 --idle 5m
+  overlayctl link add plant.example cloud.example --endpoint srv:cloud.example
   overlayctl link add ship.example cloud.example --one-way --endpoint gateway.example:7401")]
     Add {
         #[command(flatten)]
@@ -91,7 +92,7 @@ pub struct Settings {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     follow_latency: Option<bool>,
     /// Where FROM dials TO, or '' for where TO advertises [new link: '']
-    #[arg(long, value_name = "HOST:PORT", value_parser = endpoint_or_empty)]
+    #[arg(long, value_name = "HOST:PORT|srv:SCOPE", value_parser = endpoint_or_empty)]
     endpoint: Option<String>,
 }
 
@@ -133,10 +134,14 @@ impl Command {
 
 impl Listed for LinkInfo {
     const PLURAL: &str = "links";
-    const COLUMNS: &[&str] = &["FROM", "TO", "COST", "REVERSE", "STATE", "RTT", "IDLE", "DETAIL"];
+    const COLUMNS: &[&str] = &["FROM", "TO", "COST", "REVERSE", "STATE", "RTT", "IDLE", "ENDPOINT", "DETAIL"];
 
     fn cells(&self) -> Vec<String> {
         let cost = |cost: u32| self.latency_ms.map_or(cost.to_string(), |latency| format!("{cost}+{latency}"));
+        let resolved: Vec<_> = self.resolved.iter().map(|target| target.endpoint.as_str()).collect();
+        let resolved = if resolved.is_empty() { String::new() } else { format!(" ({})", resolved.join(", ")) };
+        let dns_error = present(&self.dns_error).map(|why| format!("at the controller, {why}"));
+        let details: Vec<_> = present(&self.detail).into_iter().chain(dns_error.as_deref()).collect();
         vec![
             self.from.clone(),
             self.to.clone(),
@@ -145,7 +150,8 @@ impl Listed for LinkInfo {
             label(self.state().as_str_name()),
             if self.rtt_us == 0 { String::new() } else { output::rtt(self.rtt_us.into()) },
             humantime::format_duration(Duration::from_millis(self.idle_ms)).to_string(),
-            self.detail.clone(),
+            self.endpoints.join(", ") + &resolved,
+            details.join("; "),
         ]
     }
 
@@ -160,6 +166,8 @@ impl Listed for LinkInfo {
             "one_way": self.one_way,
             "latency_cost": self.latency_ms,
             "endpoints": self.endpoints,
+            "resolved": self.resolved.iter().map(|target| &*target.endpoint).collect::<Value>(),
+            "dns_error": present(&self.dns_error),
             "rtt_ms": (self.rtt_us != 0).then(|| output::rtt_ms(self.rtt_us.into())),
             "detail": present(&self.detail),
         })

@@ -25,7 +25,7 @@ pub struct Trace {
 }
 
 /// As an address, a bare `plant.example` is a path on the first agent, and its trace would succeed at once.
-fn target(text: &str) -> anyhow::Result<Address> {
+pub(super) fn target(text: &str) -> anyhow::Result<Address> {
     let address: Address = text.parse()?;
     let bare_name = address.scope.is_none() && text.parse::<Scope>().is_ok();
     anyhow::ensure!(!bare_name, "a scope goes in parentheses: write '({})'", text.trim());

@@ -33,7 +33,7 @@ pub struct Network {
 
 impl Network {
     pub fn new(folder: &Path, timeout: Duration) -> Self {
-        let global = Global { profile: Some(folder.join(PROFILE)), json: false, timeout };
+        let global = Global { profile: Some(folder.join(PROFILE)), json: false, timeout, dns: None };
         Self { folder: folder.into(), global, controller: None, agents: Vec::new() }
     }
 
