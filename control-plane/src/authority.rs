@@ -72,7 +72,10 @@ impl Authority {
 
     /// A new key, and a certificate for it.
     pub fn identity(&self, role: Role, name: &str) -> anyhow::Result<Identity> {
-        let key = Key::generate();
+        self.certify(Key::generate(), role, name)
+    }
+
+    pub fn certify(&self, key: Key, role: Role, name: &str) -> anyhow::Result<Identity> {
         let certificate = self.issue(role, &name.parse()?, &[], key.public(), Self::member_expiry())?;
         Ok(Identity { key, certificate: certificate.into(), authority: self.certificate.clone() })
     }

@@ -5,16 +5,17 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 use anyhow::{Context, ensure};
 use overlay_daemon::{Common, Daemon, Status};
 use overlay_proto::Endpoint;
-use overlay_transport::{Role, tcp, tls};
+use overlay_transport::{tcp, tls};
 use tokio::task::JoinSet;
 
 use crate::{
     api,
     authority::Authority,
-    distribution::Reflector,
     folder::Folder,
     metrics::{Census, Metrics},
     network::Network,
+    origin::Origin,
+    raft::{Member, Replica, Roster},
 };
 
 const EXAMPLES: &str = "\
@@ -23,7 +24,10 @@ Examples:
   overlay-controller --data ctl --listen 127.0.0.1:7400 --init
 
   # Serve other hosts, which know this one by name.
-  overlay-controller --data /var/lib/overlay --listen 0.0.0.0:7400 --advertise ctl.example:7400";
+  overlay-controller --data /var/lib/overlay --listen 0.0.0.0:7400 --advertise ctl.example:7400
+
+  # Add a member to the cluster.
+  overlay-controller --data ctl2 --listen 127.0.0.1:7410 --join \"$(overlayctl cluster invite)\"";
 
 /// Keeps an Overlay network's agents, links and grants, and gives each agent its routes
 #[derive(Debug, Clone, clap::Parser)]
@@ -38,9 +42,8 @@ pub struct Options {
     /// Where others reach this controller, if not at --listen. May be repeated
     #[arg(long, value_name = "HOST:PORT")]
     pub advertise: Vec<Endpoint>,
-    /// Found a network if the folder has none, and write DIR/admin.toml
-    #[arg(long)]
-    pub init: bool,
+    #[command(flatten)]
+    pub origin: Origin,
     #[command(flatten)]
     pub common: Common,
 }
@@ -57,24 +60,44 @@ pub struct Controller {
     network: Arc<Network>,
     /// Each ends only on a fault.
     tasks: JoinSet<anyhow::Error>,
-    folder: Arc<Folder>,
+    /// Its lock is held until the store has stopped.
+    _folder: Arc<Folder>,
+}
+
+fn advertised(bound: SocketAddr, advertise: &[Endpoint]) -> anyhow::Result<Member> {
+    let endpoints = tcp::advertised(bound, advertise).context("cannot list this host's addresses")?;
+    let texts: Vec<_> = endpoints.iter().map(Endpoint::to_string).collect();
+    Member::parse(&texts).map_err(|status| anyhow::anyhow!("{}", status.message()))
+}
+
+/// Tells the operator's profile and the agents where the members are.
+async fn publish(folder: &Arc<Folder>, network: &Arc<Network>, endpoints: Vec<Endpoint>) -> anyhow::Result<()> {
+    network.reflector.set_controllers(&endpoints);
+    let (folder, network) = (folder.clone(), network.clone());
+    tokio::task::spawn_blocking(move || folder.publish(&network.authority, &endpoints)).await?
+}
+
+/// Follows the roster with the profile and with readiness. It never returns.
+async fn follow(folder: Arc<Folder>, network: Arc<Network>, status: Status, mut roster: Roster) -> anyhow::Error {
+    loop {
+        status.set_readiness(match roster.leader {
+            None => Err(roster.refusal().to_string()),
+            Some(_) if !roster.voters.contains(&network.replica.id()) => Err("catching up with the leader".into()),
+            Some(_) => Ok(()),
+        });
+        let now = network.replica.until(|now| *now != roster).await;
+        if now.members != roster.members
+            && let Err(error) = publish(&folder, &network, now.endpoints()).await
+        {
+            tracing::error!("{error:#}");
+        }
+        roster = now;
+    }
 }
 
 impl Controller {
     pub fn listen_addr(&self) -> SocketAddr {
         self.bound
-    }
-
-    /// Tells the operator's profile and the agents where this controller is.
-    async fn advertise(&self, advertise: &[Endpoint]) -> anyhow::Result<()> {
-        let endpoints = tcp::advertised(self.bound, advertise).context("cannot list this host's addresses")?;
-        let (folder, network) = (self.folder.clone(), self.network.clone());
-        tokio::task::spawn_blocking(move || {
-            folder.publish(&network.authority, &endpoints)?;
-            network.reflector.set_controllers(&endpoints);
-            Ok(())
-        })
-        .await?
     }
 
     fn spawn<F: Future<Output = anyhow::Error> + Send + 'static>(&mut self, task: impl FnOnce(Arc<Network>) -> F) {
@@ -88,25 +111,24 @@ impl Daemon for Controller {
     async fn start(options: Options, status: Status) -> anyhow::Result<Self> {
         let folder = Arc::new(Folder::open(&options.data)?);
         let listener = tcp::listen(options.listen).context("--listen")?;
-        let replica = folder.replica(options.init).await?;
-        let root = replica.read().await?.root;
-        let root = root.with_context(|| format!("the store in {} has lost its network", options.data.display()))?;
-        let authority = Authority::load(&root)?;
-        let tls = Arc::new(tls::server(&authority.identity(Role::Controller, "controller")?, tls::alpn::GRPC)?).into();
-        let metrics = Metrics::register(&status);
-        let network =
-            Arc::new(Network { replica, authority, reflector: Reflector::default(), metrics, srv: Default::default() });
+        let bound = listener.local_addr()?;
+        let me = advertised(bound, &options.advertise)?;
+        let (store, seat) = options.origin.open(&folder, &me).await?;
+        let replica = Replica::start(store, &seat, me).await;
+        let replica = replica.with_context(|| format!("cannot use the store in {}", folder.store().display()))?;
+        let tls = Arc::new(tls::server(replica.identity(), tls::alpn::GRPC)?).into();
+        let network = Arc::new(Network::new(replica, Authority::load(&seat.root)?, Metrics::register(&status)));
         Census::register(&status, &network);
+        let roster = network.replica.roster().borrow().clone();
+        publish(&folder, &network, roster.endpoints()).await?;
 
-        let mut this = Self { options, bound: listener.local_addr()?, network, tasks: JoinSet::new(), folder };
-        this.advertise(&this.options.advertise).await?;
+        let mut this = Self { options, bound, network, tasks: JoinSet::new(), _folder: folder.clone() };
         this.spawn(async |network| network.reflector.run(&network.replica, &network.metrics.route_time).await);
         this.spawn(async |network| network.purge_on_time().await);
         this.spawn(Network::follow_srv);
         this.spawn(|network| api::serve(listener, tls, network));
-        let report = move |has_leader: bool| status.set_readiness(has_leader.then_some(()).ok_or("no leader".into()));
-        report(true);
-        this.spawn(async move |network| network.replica.monitor(report).await);
+        this.spawn(async |network| network.replica.run().await);
+        this.spawn(|network| follow(folder, network, status, roster));
         tracing::info!(listen = %this.bound, network = %this.network.authority.network(), "the controller is ready");
         Ok(this)
     }
@@ -114,7 +136,7 @@ impl Daemon for Controller {
     async fn reload(&mut self, options: Options) -> anyhow::Result<()> {
         ensure!(options.data == self.options.data, "a change of `data` needs a restart");
         ensure!(options.listen == self.options.listen, "a change of `listen` needs a restart");
-        self.advertise(&options.advertise).await?;
+        self.network.replica.advertise(advertised(self.bound, &options.advertise)?);
         self.options = options;
         Ok(())
     }
@@ -127,6 +149,7 @@ impl Daemon for Controller {
     }
 
     async fn stop(mut self) {
+        self.network.replica.hand_over().await;
         self.tasks.shutdown().await;
         self.network.replica.stop().await;
     }

@@ -1,58 +1,83 @@
-//! The data folder: founding a network in it, and the files that operators take from it.
+//! The data folder: putting a store in it, and the files that operators take from it.
 
-use std::{fs, io, path::Path};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
 use overlay_daemon::DataDir;
-use overlay_proto::{Endpoint, Timestamp};
+use overlay_proto::{Endpoint, Key, Timestamp};
 use overlay_transport::{Peer, Profile, Role, pem};
 
 use crate::{
     authority::Authority,
-    intent::{Change, Command},
-    raft::Replica,
+    intent::Intent,
+    raft::{Member, Seat},
 };
 
 const STORE: &str = "raft";
+/// A store that is being made. Once it is whole it takes the place of any other, also after a crash.
+const NEW_STORE: &str = "raft.new";
 const PROFILE: &str = "admin.toml";
 const CA: &str = "ca.pem";
-/// Exists from before the store is made until the network is in it. Nothing is served meanwhile, so a store
-/// beside this file is safe to throw away.
-const FOUNDING: &str = "founding";
+/// The key of a controller that is joining, so that a lost reply burns no invitation.
+const JOINING: &str = "joining";
 
 pub struct Folder(DataDir);
 
 impl Folder {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
-        DataDir::open(path).map(Self)
+        let folder = Self(DataDir::open(path)?);
+        folder.finish_install()?;
+        Ok(folder)
     }
 
-    pub async fn replica(&self, init: bool) -> anyhow::Result<Replica> {
-        let (path, store) = (self.0.path(), self.0.path().join(STORE));
-        let has = |name| path.join(name).try_exists();
-        let context = || format!("cannot use the store in {}", store.display());
-        if !has(FOUNDING)? {
-            if has(STORE)? {
-                return Replica::open(&store, false).await.with_context(context);
-            }
-            if has(CA)? || has(PROFILE)? {
-                bail!("{} has a network's files but no {STORE}/: restore it, or use an empty folder", path.display());
-            }
-            if !init {
-                bail!("{} holds no network: add --init to found one there", path.display());
-            }
-            self.0.write(FOUNDING, b"")?;
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn store(&self) -> PathBuf {
+        self.path().join(STORE)
+    }
+
+    pub fn has_store(&self) -> anyhow::Result<bool> {
+        let has = |name| self.path().join(name).try_exists();
+        ensure!(
+            has(STORE)? || !(has(CA)? || has(PROFILE)?),
+            "{} has a network's files but no {STORE}/: restore it, or use an empty folder",
+            self.path().display()
+        );
+        Ok(has(STORE)?)
+    }
+
+    pub fn joining_key(&self) -> anyhow::Result<Key> {
+        if let Some(kept) = self.0.read(JOINING)? {
+            return Key::from_pkcs8(&kept).with_context(|| format!("cannot use {}/{JOINING}", self.path().display()));
         }
-        match fs::remove_dir_all(&store) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            removed => removed.with_context(context)?,
-        }
-        let replica = Replica::open(&store, true).await.with_context(context)?;
-        replica.write(Command { now: Timestamp::now().0, change: Change::Found(Authority::generate()?) }).await??;
-        fs::remove_file(path.join(FOUNDING))?;
-        fs::File::open(path)?.sync_all()?;
-        tracing::info!(data = %path.display(), "founded a network");
-        Ok(replica)
+        let key = Key::generate();
+        self.0.write(JOINING, key.pkcs8())?;
+        Ok(key)
+    }
+
+    pub fn install(&self, seat: &Seat, founding: Option<(Intent, Member)>) -> anyhow::Result<()> {
+        seat.create(&self.path().join(NEW_STORE), founding)?;
+        self.finish_install()
+    }
+
+    fn finish_install(&self) -> anyhow::Result<()> {
+        let (new, folder) = (self.path().join(NEW_STORE), fs::File::open(self.path())?);
+        let finish = || {
+            if !Seat::exists(&new)? {
+                return unless_absent(fs::remove_dir_all(&new));
+            }
+            folder.sync_all()?;
+            unless_absent(fs::remove_file(self.path().join(JOINING)))?;
+            unless_absent(fs::remove_dir_all(self.store()))?;
+            fs::rename(&new, self.store())?;
+            folder.sync_all()
+        };
+        finish().with_context(|| format!("cannot make the store in {}", self.store().display()))
     }
 
     /// Writes `ca.pem` and `admin.toml` unless they are right. A usable operator's key stays.
@@ -74,4 +99,8 @@ impl Folder {
             self.0.write(name, text.as_bytes())
         }
     }
+}
+
+fn unless_absent(removed: io::Result<()>) -> io::Result<()> {
+    removed.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -5,6 +5,7 @@
 
 mod api;
 mod authority;
+mod backup;
 mod controller;
 mod distribution;
 mod explain;
@@ -13,10 +14,12 @@ mod intent;
 mod limits;
 mod metrics;
 mod network;
+mod origin;
 mod raft;
 mod routing;
 mod srv;
 #[cfg(test)]
 mod tests;
 
+pub use backup::{Cipher, Passphrase};
 pub use controller::{Controller, Options};

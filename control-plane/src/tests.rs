@@ -53,7 +53,8 @@ impl Site {
     }
 
     async fn change(&self, change: Change, timeout: Duration) -> ChangeReply {
-        let request = ChangeRequest { timeout_ms: timeout.as_millis() as u64, force: false, change: Some(change) };
+        let request =
+            ChangeRequest { timeout_ms: timeout.as_millis() as u64, change: Some(change), ..Default::default() };
         self.admin().await.change(request).await.unwrap().into_inner()
     }
 
@@ -159,11 +160,31 @@ async fn the_largest_announcement_is_in_force_and_its_view_comes_in_parts() {
 }
 
 #[tokio::test]
+async fn a_request_that_is_sent_again_makes_one_token_and_gives_its_secret_again() {
+    let site = Site::found().await;
+    site.enrol("desk").await;
+    let change = Some(Change::CreateToken(CreateToken { name: "desk".into(), at: "*".into(), lifetime_ms: 0 }));
+    let request = ChangeRequest { request_id: vec![7; 16], change, ..Default::default() };
+    let mut admin = site.admin().await;
+    let first = admin.change(request.clone()).await.unwrap().into_inner();
+    let again = admin.change(request.clone()).await.unwrap().into_inner();
+    assert_eq!((&again.ids, &again.secret), (&first.ids, &first.secret));
+    let other = admin.change(ChangeRequest { request_id: vec![8; 16], ..request }).await.unwrap().into_inner();
+    assert_ne!(other.secret, first.secret);
+    assert_eq!(admin.status(StatusRequest {}).await.unwrap().into_inner().tokens, 2);
+}
+
+#[tokio::test]
 async fn each_caller_is_held_to_its_role() {
     let site = Site::found().await;
     let (agent, _) = site.enrol("admin").await;
     for (preface, identity) in [(&b""[..], None), (b"", Some(&agent)), (b"E", Some(&site.operator))] {
         let refusal = AdminClient::new(site.channel(preface, identity).await).status(StatusRequest {}).await;
+        assert_eq!(refusal.unwrap_err().code(), Code::PermissionDenied);
+        let channel = site.channel(preface, identity).await;
+        let refusal = cluster_client::ClusterClient::new(channel.clone()).backup(BackupRequest {}).await;
+        assert_eq!(refusal.unwrap_err().code(), Code::PermissionDenied);
+        let refusal = raft_client::RaftClient::new(channel).call(RaftCall::default()).await;
         assert_eq!(refusal.unwrap_err().code(), Code::PermissionDenied);
     }
     assert_eq!(site.attach("admin", &site.operator, Vec::new()).await.err().unwrap().code(), Code::PermissionDenied);
@@ -196,9 +217,8 @@ async fn openssl_accepts_the_onramp_certificate_for_each_of_its_names() {
 async fn founding_needs_init_is_redone_after_a_kill_and_never_replaces_a_lost_store() {
     let folder = tempdir().unwrap();
     assert!(start(&folder, &[]).await.err().unwrap().to_string().contains("add --init"));
-    fs::create_dir(folder.path().join("raft")).unwrap();
-    fs::write(folder.path().join("raft/conf"), "cut short by a kill").unwrap();
-    fs::write(folder.path().join("founding"), "").unwrap();
+    fs::create_dir(folder.path().join("raft.new")).unwrap();
+    fs::write(folder.path().join("raft.new/snapshot"), "cut short by a kill").unwrap();
     start(&folder, &["--init"]).await.unwrap().stop().await;
     fs::remove_dir_all(folder.path().join("raft")).unwrap();
     assert!(start(&folder, &["--init"]).await.err().unwrap().to_string().contains("no raft/"));

@@ -1,24 +1,30 @@
-//! The one way to a controller: connecting, and every call, all within `--timeout`.
+//! The one way to the controllers: every call goes to the leader, and follows it, all within `--timeout`.
 
-use std::{cell::RefCell, io, path::Path, time::Duration};
+mod members;
 
-use anyhow::{Context, anyhow, ensure};
-use backon::{ConstantBuilder, Retryable};
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, anyhow};
 use overlay_proto::{
-    Address, Cause, Scope,
-    wire::{self, admin_client::AdminClient, change_request::Change},
+    Address, Cause, Scope, Secret,
+    wire::{self, admin_client::AdminClient, change_request::Change, cluster_client::ClusterClient},
 };
-use overlay_transport::{Profile, grpc, tcp};
-use tokio::time::{Instant, timeout_at};
+use overlay_transport::leader::{self, Found};
+use tokio::time::{Instant, sleep, timeout_at};
 use tokio_stream::StreamExt;
 use tonic::{Code, Response, Status, Streaming, transport::Channel};
 
-use crate::{Global, duration::millis, output};
+use self::members::Members;
+use crate::{Global, duration::millis};
 
 /// A script that has just started the controller loses no time, and a host that is down is not flooded.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// After this long, the user wonders what is happening.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// A call that takes longer may be at a leader that is cut off, so the other members are watched.
+const WATCH_AFTER: Duration = Duration::from_millis(500);
+/// Half as long as the controllers remember that they have made a change.
+const REPEAT_FOR: Duration = Duration::from_secs(5 * 60);
+/// For the leader's list of the members, when a follower's is at hand. It includes the leader's own wait for them.
+const SECOND_OPINION: Duration = Duration::from_secs(2);
 /// The most of the time that is kept back from the controller, so that its reply arrives before the deadline.
 const REPLY_MARGIN: Duration = Duration::from_secs(1);
 
@@ -29,20 +35,8 @@ struct Deadline {
 }
 
 impl Deadline {
-    async fn answer<T>(self, call: impl Future<Output = Result<T, Status>>) -> anyhow::Result<T> {
-        let late = |_| anyhow!("the controller did not answer within {}", self.timeout);
-        timeout_at(self.at, call).await.map_err(late)?.map_err(sentence)
-    }
-
-    async fn reply<T>(self, call: impl Future<Output = Result<Response<T>, Status>>) -> anyhow::Result<T> {
-        self.answer(call).await.map(Response::into_inner)
-    }
-
-    async fn list<T>(
-        self,
-        call: impl Future<Output = Result<Response<Streaming<T>>, Status>>,
-    ) -> anyhow::Result<Vec<T>> {
-        self.answer(self.reply(call).await?.collect()).await
+    fn of(global: &Global) -> Self {
+        Self { at: Instant::now() + global.timeout, timeout: global.timeout.into() }
     }
 
     /// How long the controller may wait for agents.
@@ -62,84 +56,115 @@ fn sentence(status: Status) -> anyhow::Error {
     }
 }
 
+/// Whether the member or the connection failed, and not the request.
+fn is_passing(status: &Status) -> bool {
+    status.code() == Code::Unavailable || std::error::Error::source(status).is_some()
+}
+
+async fn rows<T>(reply: Result<Response<Streaming<T>>, Status>) -> Result<Vec<T>, Status> {
+    reply?.into_inner().collect().await
+}
+
+fn profile(global: &Global) -> anyhow::Result<PathBuf> {
+    let advice = "no profile: give --profile or OVERLAY_PROFILE the admin.toml in the controller's data folder";
+    global.profile.clone().context(advice)
+}
+
 pub struct Admin {
-    client: AdminClient<Channel>,
+    members: Members,
+    leader: Found<wire::LocateReply>,
     deadline: Deadline,
 }
 
 impl Admin {
-    /// Waits for a controller that is still starting, and for the profile that it has yet to write.
+    /// Waits for a controller that is still starting, for the profile that it has yet to write, and for an election.
     pub async fn connect(global: &Global) -> anyhow::Result<Self> {
-        let deadline = Deadline { at: Instant::now() + global.timeout, timeout: global.timeout.into() };
-        let path = global.profile.as_deref();
-        let path = path
-            .context("no profile: give --profile or OVERLAY_PROFILE the admin.toml in the controller's data folder")?;
-        let waiting_for = RefCell::new(None);
-        let attempts = (|| dial(path))
-            .retry(ConstantBuilder::new().with_delay(RETRY_PAUSE).without_max_times())
-            .when(|error| error.is::<NotYet>())
-            .notify(|error, _| {
-                if waiting_for.replace(Some(format!("{error:#}"))).is_none() {
-                    output::note(format_args!("waiting up to {}: {error:#}", deadline.timeout));
-                }
-            });
-        let silence = async {
-            tokio::time::sleep(PATIENCE).await;
-            if waiting_for.borrow().is_none() {
-                output::note(format_args!("waiting up to {} for the controller to answer", deadline.timeout));
-            }
-            std::future::pending().await
-        };
-        let outcome = tokio::select! {
-            outcome = timeout_at(deadline.at, attempts) => outcome,
-            never = silence => never,
-        };
-        let channel = outcome.map_err(|_| {
-            let why = waiting_for.take().unwrap_or_else(|| format!("the controller in {} is silent", path.display()));
-            anyhow!("gave up after {}: {why}", deadline.timeout)
-        })??;
-        Ok(Self { client: AdminClient::new(channel), deadline })
+        Self::find(profile(global)?, Deadline::of(global)).await
     }
 
-    pub async fn change(&mut self, change: Change, force: bool) -> anyhow::Result<wire::ChangeReply> {
-        let request = wire::ChangeRequest { timeout_ms: self.deadline.budget_ms(), force, change: Some(change) };
-        let call = timeout_at(self.deadline.at, self.client.change(request)).await;
-        let unsure = "the change may or may not have been made";
-        match call {
-            Ok(Ok(reply)) => Ok(reply.into_inner()),
-            Ok(Err(status)) if std::error::Error::source(&status).is_some() => Err(sentence(status).context(unsure)),
-            Ok(Err(status)) => Err(sentence(status)),
-            Err(_) => Err(anyhow!("{unsure}: the controller did not answer within {}", self.deadline.timeout)),
+    async fn find(profile: PathBuf, deadline: Deadline) -> anyhow::Result<Self> {
+        let (mut members, leader) = Members::reach(profile, deadline, |channel| leader::locate(channel, None)).await?;
+        members.learn(&leader.answer.controllers, &leader.endpoint);
+        Ok(Self { members, leader, deadline })
+    }
+
+    /// Makes the call again at each new leader, until one gives its answer or its refusal.
+    async fn attempt<T>(
+        &mut self,
+        call: impl AsyncFn(Channel) -> Result<T, Status>,
+    ) -> anyhow::Result<Result<T, Status>> {
+        let (began, Deadline { at, timeout }) = (Instant::now(), self.deadline);
+        loop {
+            let Self { members, leader, .. } = &*self;
+            let takeover = async {
+                sleep(WATCH_AFTER).await;
+                members.search().successor(&members.endpoints, leader.answer.id, &leader.endpoint).await
+            };
+            let answer = timeout_at(at, call(leader.channel.clone()));
+            tokio::select! {
+                answer = answer => match answer.map_err(|_| anyhow!("the controller did not answer within {timeout}"))? {
+                    Err(status) if is_passing(&status) => {
+                        if Instant::now() + RETRY_PAUSE >= at {
+                            return Err(sentence(status));
+                        }
+                        sleep(RETRY_PAUSE).await;
+                        *self = Self::find(self.members.profile.clone(), self.deadline).await?;
+                    }
+                    answer => return Ok(answer),
+                },
+                successor = takeover => self.leader = successor,
+            }
+            anyhow::ensure!(began.elapsed() < REPEAT_FOR, "the leader was lost during the call");
         }
     }
 
+    async fn call<T>(&mut self, call: impl AsyncFn(Channel) -> Result<T, Status>) -> anyhow::Result<T> {
+        self.attempt(call).await?.map_err(sentence)
+    }
+
+    async fn write<T>(&mut self, call: impl AsyncFn(Channel) -> Result<Response<T>, Status>) -> anyhow::Result<T> {
+        let answer = self.attempt(call).await.context("the change may or may not have been made")?;
+        answer.map(Response::into_inner).map_err(sentence)
+    }
+
+    pub async fn change(&mut self, change: Change, force: bool) -> anyhow::Result<wire::ChangeReply> {
+        let (deadline, request_id) = (self.deadline, Secret::generate().0.to_vec());
+        let request = wire::ChangeRequest { timeout_ms: 0, force, change: Some(change), request_id };
+        let timed = || wire::ChangeRequest { timeout_ms: deadline.budget_ms(), ..request.clone() };
+        self.write(async |channel| AdminClient::new(channel).change(timed()).await).await
+    }
+
     pub async fn agents(&mut self, agent: Option<&Scope>) -> anyhow::Result<Vec<wire::AgentInfo>> {
-        self.deadline.list(self.client.list_agents(limited_to(agent))).await
+        self.call(async |channel| rows(AdminClient::new(channel).list_agents(limited_to(agent)).await).await).await
     }
 
     pub async fn links(&mut self, agent: Option<&Scope>) -> anyhow::Result<Vec<wire::LinkInfo>> {
-        self.deadline.list(self.client.list_links(limited_to(agent))).await
+        self.call(async |channel| rows(AdminClient::new(channel).list_links(limited_to(agent)).await).await).await
     }
 
     pub async fn routes(&mut self, agent: Option<&Scope>) -> anyhow::Result<Vec<wire::RouteInfo>> {
-        self.deadline.list(self.client.list_routes(limited_to(agent))).await
+        self.call(async |channel| rows(AdminClient::new(channel).list_routes(limited_to(agent)).await).await).await
     }
 
     pub async fn grants(&mut self) -> anyhow::Result<Vec<wire::Grant>> {
-        self.deadline.list(self.client.list_grants(limited_to(None))).await
+        self.call(async |channel| rows(AdminClient::new(channel).list_grants(limited_to(None)).await).await).await
     }
 
     pub async fn tokens(&mut self) -> anyhow::Result<Vec<wire::TokenInfo>> {
-        self.deadline.list(self.client.list_tokens(limited_to(None))).await
+        self.call(async |channel| rows(AdminClient::new(channel).list_tokens(limited_to(None)).await).await).await
     }
 
     pub async fn explain(&mut self, request: wire::ExplainRequest) -> anyhow::Result<wire::Explanation> {
-        self.deadline.reply(self.client.explain(request)).await
+        Ok(self.call(async |channel| AdminClient::new(channel).explain(request.clone()).await).await?.into_inner())
     }
 
     pub async fn trace(&mut self, from: &Scope, address: &Address) -> anyhow::Result<wire::Answer> {
-        let timeout_ms = self.deadline.budget_ms();
-        let request = wire::TraceRequest { from: from.to_string(), address: address.to_string(), timeout_ms };
+        let deadline = self.deadline;
+        let request = || wire::TraceRequest {
+            from: from.to_string(),
+            address: address.to_string(),
+            timeout_ms: deadline.budget_ms(),
+        };
         // A probe that can't start is a failed trace with no hops, so that scripts read one form.
         let unsent = |status: Status| {
             let cause = match status.code() {
@@ -149,42 +174,55 @@ impl Admin {
             };
             Ok(Response::new(wire::Answer { refusal: Some(cause.at(from, status.message())), ..Default::default() }))
         };
-        self.deadline.reply(async { self.client.trace(request).await.or_else(unsent) }).await
+        Ok(self
+            .call(async |channel| AdminClient::new(channel).trace(request()).await.or_else(unsent))
+            .await?
+            .into_inner())
     }
 
     pub async fn status(&mut self) -> anyhow::Result<wire::NetworkStatus> {
-        self.deadline.reply(self.client.status(wire::StatusRequest {})).await
+        Ok(self
+            .call(async |channel| AdminClient::new(channel).status(wire::StatusRequest {}).await)
+            .await?
+            .into_inner())
     }
+
+    pub async fn members(&mut self) -> anyhow::Result<Vec<wire::MemberInfo>> {
+        Ok(self.call(list_members).await?.members)
+    }
+
+    /// The members as any of them sees it, with or without a quorum. The leader's list is the newest.
+    pub async fn any_members(global: &Global) -> anyhow::Result<Vec<wire::MemberInfo>> {
+        let deadline = Deadline::of(global);
+        let (mut members, mut found) = Members::reach(profile(global)?, deadline, list_members).await?;
+        let leader = found.answer.members.iter().find(|member| member.role() == wire::MemberRole::Leader);
+        if let Some(leader) = leader.filter(|leader| leader.id != found.answer.id) {
+            let endpoints: Vec<_> = leader.endpoints.iter().filter_map(|text| text.parse().ok()).collect();
+            let asked = members.search().run(&endpoints, list_members);
+            if let Ok(Ok(better)) = timeout_at(deadline.at.min(Instant::now() + SECOND_OPINION), asked).await {
+                found.answer = better.answer;
+            }
+        }
+        let endpoints: Vec<_> = found.answer.members.iter().flat_map(|member| member.endpoints.clone()).collect();
+        members.learn(&endpoints, &found.endpoint);
+        Ok(found.answer.members)
+    }
+
+    pub async fn remove_member(&mut self, id: u64) -> anyhow::Result<()> {
+        self.write(async |channel| ClusterClient::new(channel).remove(wire::RemoveMember { id }).await).await.map(drop)
+    }
+
+    pub async fn backup(&mut self) -> anyhow::Result<Vec<u8>> {
+        let parts =
+            self.call(async |channel| rows(ClusterClient::new(channel).backup(wire::BackupRequest {}).await).await);
+        Ok(parts.await?.into_iter().flat_map(|part| part.bytes).collect())
+    }
+}
+
+async fn list_members(channel: Channel) -> Result<wire::MembersReply, Status> {
+    Ok(ClusterClient::new(channel).members(wire::MembersRequest {}).await?.into_inner())
 }
 
 fn limited_to(agent: Option<&Scope>) -> wire::ListRequest {
     wire::ListRequest { agent: agent.map(Scope::to_string).unwrap_or_default() }
-}
-
-/// Marks a failure that waiting may cure.
-#[derive(Debug, thiserror::Error)]
-enum NotYet {
-    #[error("there is no profile yet")]
-    Profile,
-    #[error("cannot reach the controller")]
-    Controller,
-}
-
-fn io_kind(error: &anyhow::Error) -> Option<io::ErrorKind> {
-    error.downcast_ref().map(io::Error::kind)
-}
-
-async fn dial(path: &Path) -> anyhow::Result<Channel> {
-    let profile = Profile::load(path).map_err(|error| match io_kind(&error) {
-        Some(io::ErrorKind::NotFound) => error.context(NotYet::Profile),
-        _ => error,
-    })?;
-    let identity = profile.identity().with_context(|| format!("cannot use {}", path.display()))?;
-    ensure!(!profile.controllers.is_empty(), "the profile {} names no controllers", path.display());
-    let stream = tcp::connect(&profile.controllers).await.context(NotYet::Controller)?;
-    // TLS reports a wrong certificate or protocol as invalid data. A connection that just ends is a restart.
-    grpc::channel(stream, identity.network(), Some(&identity)).await.map_err(|error| match io_kind(&error) {
-        Some(io::ErrorKind::InvalidData) => error,
-        _ => error.context(NotYet::Controller),
-    })
 }

@@ -1,6 +1,7 @@
 //! The operator's commands, each of which calls a controller.
 
 mod agent;
+mod cluster;
 mod explain;
 mod grant;
 mod invite;
@@ -25,6 +26,8 @@ pub enum Command {
     Grant(grant::Command),
     #[command(subcommand)]
     Token(token::Command),
+    #[command(subcommand)]
+    Cluster(cluster::Command),
     Trace(trace::Trace),
     Explain(explain::Explain),
     Status(status::Status),
@@ -43,6 +46,7 @@ impl Command {
             Self::Link(command) => command.execute(global).await,
             Self::Route(command) => command.execute(global).await,
             Self::Grant(command) => command.execute(global).await,
+            Self::Cluster(command) => command.execute(global).await,
             Self::Token(command) => command.run(global).await.map(|()| None),
             Self::Explain(command) => command.run(global).await.map(|()| None),
             Self::Trace(command) => command.run(global).await.map(|()| None),

@@ -4,6 +4,7 @@ mod harness;
 
 mod addresses;
 mod bad_input;
+mod cluster;
 mod command_line;
 mod connect;
 mod enrolment;

@@ -4,6 +4,7 @@ pub mod dial;
 pub mod frame;
 pub mod grpc;
 mod identity;
+pub mod leader;
 mod profile;
 pub mod srv;
 pub mod tcp;

@@ -2,16 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use backon::Retryable;
 use overlay_daemon::{DataDir, Status};
 use overlay_proto::{
     Invitation, Key, WIRE_VERSION, sha256,
     wire::{Application, EnrolReply, EnrolRequest, FlowKind, Open, enrolment_client::EnrolmentClient},
 };
-use overlay_transport::{Expect, grpc, tcp};
+use overlay_transport::{Expect, grpc, leader};
 use tokio::time::timeout;
-use tonic::Code;
 
 use super::{
     RETRY, endpoints,
@@ -42,6 +41,7 @@ pub(super) async fn identity(
             format!("{folder} holds no identity: pass --join with an invitation from `overlayctl invite`")
         });
     };
+    ensure!(!invitation.controller, "this invitation is a controller's: use one from `overlayctl invite`");
     let id = sha256(&invitation.secret).to_vec();
     let pending = credentials.pending.take().filter(|pending| pending.invitation == id);
     let key = pending.map_or_else(|| Key::generate().pkcs8().to_vec(), |pending| pending.key);
@@ -73,31 +73,24 @@ pub(super) async fn identity(
 /// The inner error is the controller's final word. The outer one is worth another attempt.
 async fn apply(invitation: &Invitation, key: &Key, dialler: &Dialler) -> anyhow::Result<Result<EnrolReply, String>> {
     let network = invitation.network_id()?;
-    let silent = || format!("no answer from {}", invitation.endpoints.join(" or "));
-    let channel = if invitation.via.is_empty() {
-        let stream = timeout(DIAL_TIMEOUT, tcp::connect(&endpoints(&invitation.endpoints)?)).await;
-        grpc::channel(stream.ok().with_context(silent)??, network, None).await?
-    } else {
-        let expect = Expect::Agent(network, invitation.via.parse()?);
-        let parent = dialler.dial(&invitation.endpoints, &invitation.resolved, expect, None);
-        let (send, recv) = timeout(DIAL_TIMEOUT, parent).await.ok().with_context(silent)??.open_bi().await?;
-        let mut stream = Stream::new(send, recv, None);
-        let open = Open { version: WIRE_VERSION, kind: FlowKind::Enrolment as i32, ..Open::default() };
-        if let Some(refusal) = ask(&mut stream, &open).await?.refusal {
-            bail!(refusal);
-        }
-        grpc::channel(stream, network, None).await?
-    };
     let application = key.sign(&Application { name: invitation.name.clone(), secret: invitation.secret.clone() });
     let request =
         EnrolRequest { version: WIRE_VERSION, public_key: key.public().to_vec(), application: Some(application) };
-    match EnrolmentClient::new(channel).enrol(request).await {
-        Ok(reply) => Ok(Ok(reply.into_inner())),
-        Err(status) => match status.code() {
-            Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition => {
-                Ok(Err(status.message().into()))
-            }
-            _ => bail!("{}", status.message()),
-        },
+    let enrol = |channel| {
+        let request = request.clone();
+        async move { leader::verdict(EnrolmentClient::new(channel).enrol(request).await) }
+    };
+    if invitation.via.is_empty() {
+        return Ok(leader::Search::new(network, None).run(&endpoints(&invitation.endpoints)?, enrol).await?.answer);
     }
+    let silent = || format!("no answer from {}", invitation.endpoints.join(" or "));
+    let expect = Expect::Agent(network, invitation.via.parse()?);
+    let parent = dialler.dial(&invitation.endpoints, &invitation.resolved, expect, None);
+    let (send, recv) = timeout(DIAL_TIMEOUT, parent).await.ok().with_context(silent)??.open_bi().await?;
+    let mut stream = Stream::new(send, recv, None);
+    let open = Open { version: WIRE_VERSION, kind: FlowKind::Enrolment as i32, ..Open::default() };
+    if let Some(refusal) = ask(&mut stream, &open).await?.refusal {
+        bail!(refusal);
+    }
+    enrol(grpc::channel(stream, network, None).await?).await.map_err(|status| anyhow!("{}", status.message()))
 }

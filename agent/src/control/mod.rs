@@ -8,7 +8,7 @@ mod session;
 mod store;
 mod uplink;
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use overlay_daemon::{DataDir, Status};
@@ -80,8 +80,9 @@ impl Standing {
         match snapshot.filter(|snapshot| snapshot.holder == identity.key.public()) {
             Some(snapshot) => {
                 view.apply(snapshot.view)?;
-                // A fresh invitation's endpoints stay, since they are known to work from this host.
-                controllers = uplink::merge(controllers, snapshot.controllers);
+                if !controllers.is_empty() && !snapshot.controllers.is_empty() {
+                    controllers = snapshot.controllers;
+                }
             }
             None => view.apply(Changes { neighbours: reply.neighbours, ..Changes::default() })?,
         }
@@ -108,17 +109,15 @@ impl Control {
     }
 
     async fn stay_attached(&self, requests: &mut mpsc::Receiver<Request>) {
-        let (mut pauses, mut better) = (RETRY.build(), None);
+        let (mut pauses, mut way) = (RETRY.build(), self.find_way().await);
         loop {
-            let way = match better.take() {
-                Some(way) => way,
-                None => self.find_way().await,
-            };
-            let (began, preferred) = (Instant::now(), way.preferred);
+            let began = Instant::now();
+            // It outlives the stream, so that the end of an election cuts the back-off short.
+            let mut better = pin!(self.find_better_way(way.preferred, way.leader.clone()));
             let ended = tokio::select! {
                 ended = self.attach(way, requests) => ended,
-                way = self.find_preferred_way(), if !preferred => {
-                    better = Some(way);
+                found = &mut better => {
+                    way = found;
                     continue;
                 }
             };
@@ -126,7 +125,14 @@ impl Control {
             if began.elapsed() > SETTLED {
                 pauses = RETRY.build();
             }
-            sleep(pauses.next().unwrap_or_default()).await;
+            let again = async {
+                sleep(pauses.next().unwrap_or_default()).await;
+                self.find_way().await
+            };
+            way = tokio::select! {
+                way = again => way,
+                way = better => way,
+            };
         }
     }
 

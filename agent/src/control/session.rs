@@ -14,7 +14,10 @@ use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
-use super::{Control, uplink::Way};
+use super::{
+    Control,
+    uplink::{Way, merge},
+};
 use crate::{
     context::{Request, Uplink},
     switch::Header,
@@ -41,6 +44,7 @@ fn failure(status: Status) -> anyhow::Error {
 struct Session<'a> {
     control: &'a Control,
     uplink: Uplink,
+    proven: Vec<String>,
     /// An update of which more parts are to come, and the controllers that it has named.
     staged: Option<(View, Vec<String>)>,
     synced: bool,
@@ -59,10 +63,11 @@ impl Control {
     /// Returns why the stream ended.
     pub(super) async fn attach(&self, way: Way, requests: &mut mpsc::Receiver<Request>) -> anyhow::Error {
         let (staged, synced, unsaved, refused, reported, probes) = Default::default();
-        let uplink = way.uplink.clone();
+        let (uplink, proven) = (way.uplink.clone(), way.proven.clone());
         let session = Session {
             control: self,
             uplink,
+            proven,
             staged,
             synced,
             unsaved,
@@ -154,7 +159,7 @@ impl Session<'_> {
             self.staged = Some((view, controllers));
             return Ok(());
         }
-        self.unsaved.push((publisher.apply(view, controllers), update.version));
+        self.unsaved.push((publisher.apply(view, merge(&self.proven, controllers)), update.version));
         if !std::mem::replace(&mut self.synced, true) {
             match &self.uplink {
                 Uplink::Through(neighbour) => tracing::info!(through = %neighbour, "connected to a controller"),

@@ -4,8 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use backon::Retryable;
-use overlay_proto::wire::FlowKind;
-use overlay_transport::{grpc, tcp};
+use overlay_proto::{
+    Endpoint,
+    wire::{FlowKind, LocateReply},
+};
+use overlay_transport::{
+    grpc,
+    leader::{Found, Search},
+};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 
@@ -25,13 +31,26 @@ pub(super) struct Way {
     /// Whether it is the way that the agent enrolled by.
     pub preferred: bool,
     pub rtt: Duration,
+    /// The leader's id and endpoint, if the agent dialled it.
+    pub leader: Option<(u64, Endpoint)>,
+    /// The controllers' endpoints that stay on the list, whatever the controller says.
+    pub proven: Vec<String>,
 }
 
-/// The controllers to try. A nested agent, which starts with none, never dials one.
-pub(super) fn merge(mut known: Vec<String>, learned: Vec<String>) -> Vec<String> {
-    let fresh: Vec<_> = learned.into_iter().filter(|new| !known.is_empty() && !known.contains(new)).collect();
-    known.extend(fresh);
-    known
+impl From<Found<LocateReply>> for Way {
+    fn from(Found { answer, channel, endpoint, address, rtt }: Found<LocateReply>) -> Self {
+        let (uplink, proven) = (Uplink::Direct(address.into()), vec![endpoint.to_string()]);
+        Self { channel, uplink, preferred: true, rtt, leader: Some((answer.id, endpoint)), proven }
+    }
+}
+
+/// The controllers to try from now on: those that work from this host, and then the members. Empty means unchanged.
+pub(super) fn merge(proven: &[String], mut members: Vec<String>) -> Vec<String> {
+    if !members.is_empty() {
+        members.retain(|member| !proven.contains(member));
+        members.splice(..0, proven.iter().cloned());
+    }
+    members
 }
 
 impl Control {
@@ -43,8 +62,40 @@ impl Control {
         }
     }
 
+    /// Resolves when the agent should leave the way that it has.
+    pub(super) async fn find_better_way(&self, preferred: bool, leader: Option<(u64, Endpoint)>) -> Way {
+        match leader {
+            Some((id, at)) => self.follow_lead(id, &at).await,
+            None if preferred => std::future::pending().await,
+            None => self.find_preferred_way().await,
+        }
+    }
+
+    /// Waits at the other members for one to take over, which is known long before a silent leader is missed.
+    async fn follow_lead(&self, leader: u64, at: &Endpoint) -> Way {
+        let mut applied = self.publisher.applied.subscribe();
+        loop {
+            let known = applied.borrow().1.clone();
+            let members = endpoints(&known).unwrap_or_default();
+            tokio::select! {
+                found = self.search().successor(&members, leader, at) => return found.into(),
+                true = async { applied.wait_for(|(_, now)| *now != known).await.is_ok() } => {}
+            }
+        }
+    }
+
+    fn search(&self) -> Search<'_> {
+        Search::new(self.identity.network(), Some(&self.identity))
+    }
+
+    /// A nested agent, which starts with none, never dials one.
+    fn known_controllers(&self) -> Vec<String> {
+        let learned = self.publisher.applied.borrow().1.clone();
+        if learned.is_empty() || self.controllers.is_empty() { self.controllers.clone() } else { learned }
+    }
+
     /// A detour keeps a lazy link awake, so the agent goes back when it can.
-    pub(super) async fn find_preferred_way(&self) -> Way {
+    async fn find_preferred_way(&self) -> Way {
         loop {
             sleep(HEAD_START).await;
             if let Ok(way) = self.usual_way().await {
@@ -67,12 +118,7 @@ impl Control {
                 parent.and_then(|parent| self.links.get(&parent.name)).context("there is no link to a parent")?;
             return self.through(&link, true).await;
         }
-        let controllers = endpoints(&merge(self.controllers.clone(), self.publisher.applied.borrow().1.clone()))?;
-        let direct = async {
-            let stream = tcp::connect(&controllers).await?;
-            self.secure(Uplink::Direct(stream.peer_addr()?.into()), stream, true).await
-        };
-        timeout(CONNECT_TIMEOUT, direct).await.context("no controller answers")?
+        Ok(self.search().leader(&endpoints(&self.known_controllers())?).await?.into())
     }
 
     async fn detour(&self) -> Way {
@@ -95,17 +141,26 @@ impl Control {
 
     async fn through(&self, link: &Arc<Link>, preferred: bool) -> anyhow::Result<Way> {
         let stream = self.switch.open_control(link, FlowKind::Control, &[]).await?;
-        let secured = self.secure(Uplink::Through(link.name.clone()), stream, preferred);
-        timeout(CONNECT_TIMEOUT, secured).await.context("no controller answers")?
-    }
-
-    async fn secure<S>(&self, uplink: Uplink, stream: S, preferred: bool) -> anyhow::Result<Way>
-    where
-        S: tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin + Send + 'static,
-    {
         let began = Instant::now();
-        let channel = grpc::channel(stream, self.identity.network(), Some(&self.identity)).await?;
+        let channel = timeout(CONNECT_TIMEOUT, grpc::channel(stream, self.identity.network(), Some(&self.identity)));
+        let channel = channel.await.context("no controller answers")??;
         // A TLS 1.3 handshake is one round trip.
-        Ok(Way { channel, uplink, preferred, rtt: began.elapsed() })
+        let (uplink, rtt) = (Uplink::Through(link.name.clone()), began.elapsed());
+        // The first is the one that worked last.
+        let proven = self.known_controllers().into_iter().take(1).collect();
+        Ok(Way { channel, uplink, preferred, rtt, leader: None, proven })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_list_is_the_endpoint_that_works_and_then_the_members() {
+        let list = |text: &str| text.split_whitespace().map(String::from).collect::<Vec<_>>();
+        assert_eq!(merge(&list("b:1"), list("a:1 b:1")), list("b:1 a:1"));
+        assert_eq!(merge(&list("nat:1"), list("a:1")), list("nat:1 a:1"));
+        assert_eq!(merge(&list("b:1"), list("")), list(""));
     }
 }

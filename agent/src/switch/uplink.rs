@@ -58,15 +58,20 @@ impl Switch {
         let mut uplink = self.context.uplink.clone();
         _ = timeout(UPLINK_WAIT, uplink.wait_for(Uplink::is_connected)).await;
         let no_controller = || Cause::Unreachable.at(me, "this agent has no way to a controller now");
-        let uplink = uplink.borrow().clone();
-        match uplink {
+        let way = uplink.borrow().clone();
+        match way.clone() {
             Uplink::Direct(controller) => {
                 let connected = timeout(CONNECT_TIMEOUT, tcp::connect(&[controller])).await;
                 let mut controller = connected.ok().and_then(Result::ok).ok_or_else(no_controller)?;
                 if kind == FlowKind::Enrolment {
                     controller.write_u8(ENROLMENT_PREFACE).await.map_err(|_| no_controller())?;
                 }
-                carry(stream, controller).await;
+                // The child cannot see that another controller leads now, if the old one hangs.
+                let moved = uplink.wait_for(|now| matches!(now, Uplink::Direct(_)) && *now != way);
+                tokio::select! {
+                    () = carry(stream, controller) => {}
+                    _ = moved => {}
+                }
             }
             Uplink::Through(next)
                 if open.trail.len() < HOP_LIMIT && open.trail.iter().all(|hop| hop.agent != next.as_str()) =>

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use overlay_proto::{
-    Address, Endpoint, Invitation, Scope, Secret, Timestamp, Token, WIRE_VERSION,
+    Address, Endpoint, Invitation, Scope, Timestamp, Token, WIRE_VERSION,
     wire::{
         AgentInfo, Answer, ChangeReply, ChangeRequest, ExplainRequest, Explanation, Grant, LinkInfo, ListRequest,
         NetworkStatus, RouteInfo, StatusRequest, TokenInfo, TraceRequest, admin_server::Admin,
@@ -70,37 +70,37 @@ impl Administration {
 #[tonic::async_trait]
 impl Admin for Administration {
     async fn change(&self, request: Request<ChangeRequest>) -> Reply<ChangeReply> {
-        let Network { reflector, authority, .. } = &*self.0;
-        let ChangeRequest { timeout_ms, force, change } = request.into_inner();
+        let Network { authority, .. } = &*self.0;
+        let ChangeRequest { timeout_ms, force, change, request_id } = request.into_inner();
         let deadline = Instant::now() + Duration::from_millis(timeout_ms).min(LONGEST_WAIT);
         let wanted =
             change.ok_or_else(|| Status::invalid_argument("the request has no change that this release knows"))?;
-        let secret = Secret::generate();
+        let (request, secret) = requests::identify(request_id)?;
         let mut change = requests::change(wanted.clone(), force, &secret, Timestamp::now())?;
         if let Change::Invite { name, invited: Invited { via: Some(parent), .. }, endpoint, .. } = &change {
             self.await_parent(name, parent, endpoint.is_none(), deadline).await;
             // The invitation's life starts after the wait.
             change = requests::change(wanted, force, &secret, Timestamp::now())?;
         }
-        let since = reflector.mark();
-        let outcome = self.0.write(change.clone()).await??;
+        let (outcome, since) = self.0.write_once(request, change.clone()).await?;
         let resolved = self.0.await_srv(&change, &outcome, deadline).await;
-        let laggards = reflector.settle(since, deadline).await;
+        let laggards = self.0.await_agents(since, deadline).await;
         let endpoints: Vec<_> = outcome.endpoints.iter().map(Endpoint::to_string).collect();
         let mut reply =
             ChangeReply { late: laggards.late, offline: laggards.offline, ids: outcome.ids, ..Default::default() };
+        let invitation = Invitation {
+            version: WIRE_VERSION,
+            network: authority.network().0.to_vec(),
+            secret: secret.0.to_vec(),
+            endpoints: if outcome.via.is_some() { endpoints.clone() } else { self.0.controllers() },
+            via: outcome.via.as_ref().map(Scope::to_string).unwrap_or_default(),
+            resolved,
+            ..Invitation::default()
+        };
         match change {
-            Change::Invite { name, .. } => {
-                let invitation = Invitation {
-                    version: WIRE_VERSION,
-                    network: authority.network().0.to_vec(),
-                    name: name.to_string(),
-                    secret: secret.0.to_vec(),
-                    endpoints: if outcome.via.is_some() { endpoints } else { reflector.controllers().to_vec() },
-                    resolved,
-                    via: outcome.via.as_ref().map(Scope::to_string).unwrap_or_default(),
-                };
-                reply.secret = invitation.reveal();
+            Change::Invite { name, .. } => reply.secret = Invitation { name: name.to_string(), ..invitation }.reveal(),
+            Change::InviteController { .. } => {
+                reply.secret = Invitation { name: "controller".into(), controller: true, ..invitation }.reveal();
             }
             Change::CreateToken(_) => {
                 (reply.secret, reply.onramps) = (Token { network: authority.network(), secret }.reveal(), endpoints);

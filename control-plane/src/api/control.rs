@@ -66,6 +66,7 @@ impl Attached {
     async fn run(self, inbound: Streaming<FromAgent>) {
         tokio::select! {
             Err(why) = self.converse(inbound) => drop(self.session.end(why)),
+            why = self.network.replica.deposed() => drop(self.session.end(why.into())),
             () = self.session.ended() => {}
         }
     }
@@ -78,6 +79,7 @@ impl Attached {
         intent.authenticate(&session.name, &session.public_key)?;
         network.reflector.sessions.admit(session, hello, &intent);
         drop(intent);
+        network.note_arrival(&session.name);
         network.reflector.welcome(session).await;
 
         // A verdict waits for `applied`, also from this agent, so reading goes on beside it.

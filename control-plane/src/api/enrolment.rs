@@ -28,6 +28,7 @@ type Failure = (&'static str, Status);
 #[tonic::async_trait]
 impl enrolment_server::Enrolment for Enrolments {
     async fn enrol(&self, request: Request<EnrolRequest>) -> Result<Response<EnrolReply>, Status> {
+        self.0.replica.lead()?;
         let result = self.admit(request.into_inner()).await;
         let (Ok((outcome, _)) | Err((outcome, _))) = &result;
         self.0.metrics.enrolments.with_label_values(&[outcome]).inc();
@@ -48,6 +49,7 @@ impl Enrolments {
         if !repeated {
             self.0.write(Change::Enrol { name: name.clone(), enrolment }).await.map_err(failed)?.map_err(refused)?;
         }
+        self.0.note_arrival(&name);
         let reply = self.equip(&name, &public_key).await?;
         Ok((if repeated { "repeated" } else { "enrolled" }, reply))
     }
@@ -76,7 +78,9 @@ impl Enrolments {
     }
 }
 
-fn read(EnrolRequest { version, public_key, application }: EnrolRequest) -> Result<(Scope, Enrolment), Status> {
+pub(super) fn read(
+    EnrolRequest { version, public_key, application }: EnrolRequest,
+) -> Result<(Scope, Enrolment), Status> {
     check_version("the enrolment", version, WIRE_VERSION).map_err(|e| Status::failed_precondition(e.to_string()))?;
     // The verifier takes other encodings too, which a certificate must not carry.
     if public_key.len() != 65 || public_key[0] != 4 {

@@ -2,6 +2,7 @@
 
 mod admin;
 mod announcement;
+mod cluster;
 mod control;
 mod enrolment;
 mod listener;

@@ -26,6 +26,17 @@ pub fn optional<T: FromStr<Err: Display>>(what: &str, text: &str) -> Result<Opti
     (!text.is_empty()).then(|| parse(what, text)).transpose()
 }
 
+/// The key of a request's receipt, and its secret. Both follow from its id, which is never stored.
+pub fn identify(mut id: Vec<u8>) -> Result<(Hex, Secret), Status> {
+    match id.len() {
+        0 => id = Secret::generate().0.to_vec(),
+        16 => {}
+        _ => return Err(Status::invalid_argument("a request's id is 16 bytes")),
+    }
+    let derive = |purpose: &[u8]| *overlay_proto::sha256(&[purpose, &id].concat()).first_chunk().expect("16 of 32");
+    Ok((Hex(derive(b"receipt").to_vec()), Secret(derive(b"secret"))))
+}
+
 /// `secret` is for a new invitation or token.
 pub fn change(wanted: Wanted, force: bool, secret: &Secret, now: Timestamp) -> Result<Change, Status> {
     let digest = Hex(secret.digest().to_vec());
@@ -42,6 +53,9 @@ pub fn change(wanted: Wanted, force: bool, secret: &Secret, now: Timestamp) -> R
             replace: invite.replace,
             endpoint: optional("endpoint", &invite.endpoint)?,
         },
+        Wanted::InviteController(invite) => {
+            Change::InviteController { digest, expires_at: now.expiry(invite.lifetime_ms) }
+        }
         Wanted::SetAgent(set) => Change::SetAgent {
             name: parse("name", &set.name)?,
             own: patterns(&set.own)?,

@@ -5,6 +5,6 @@ mod session;
 mod sessions;
 mod update;
 
-pub use reflector::{Mark, Reflector, Round};
+pub use reflector::{Laggards, Mark, Reflector, Round};
 pub use session::Session;
 pub use sessions::Sessions;

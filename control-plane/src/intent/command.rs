@@ -18,6 +18,19 @@ pub struct Command {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Change {
     Found(Root),
+    /// A change that may be sent again, and then only gives its first outcome.
+    Once {
+        request: Hex,
+        change: Box<Change>,
+    },
+    InviteController {
+        digest: Hex,
+        expires_at: u64,
+    },
+    AdmitController {
+        digest: Hex,
+        public_key: Hex,
+    },
     /// Only purges what has expired, as every command does first.
     Expire,
     Invite {
@@ -145,6 +158,9 @@ impl fmt::Display for Change {
         let list = |patterns: &BTreeSet<Pattern>| patterns.iter().map(Pattern::to_string).collect::<Vec<_>>().join(" ");
         match self {
             Self::Found(_) => write!(f, "found the network"),
+            Self::Once { change, .. } => change.fmt(f),
+            Self::InviteController { .. } => write!(f, "invite a controller"),
+            Self::AdmitController { .. } => write!(f, "admit a controller"),
             Self::Expire => write!(f, "purge what has expired"),
             Self::Invite { name, owns, .. } if owns.is_empty() => write!(f, "invite {name}"),
             Self::Invite { name, owns, .. } => write!(f, "invite {name}, which owns {}", list(owns)),

@@ -7,7 +7,7 @@ use overlay_proto::{Scope, Timestamp};
 use super::{Closed, Ending, Hex, Intent, remove_where};
 
 /// How long a closed invitation is told from an unknown one: past any shipping delay of the host that holds it.
-const REMEMBER_MS: u64 = 90 * 24 * 3600 * 1000;
+pub(super) const REMEMBER_MS: u64 = 90 * 24 * 3600 * 1000;
 
 impl Intent {
     /// Nothing expires before this.

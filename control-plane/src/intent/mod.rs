@@ -3,6 +3,7 @@
 //! Applying a command reads no clock and draws no random number, so every member reaches the same state.
 
 mod agents;
+mod cluster;
 mod command;
 mod expiry;
 mod links;
@@ -44,6 +45,7 @@ pub struct Intent {
     /// Invitations that no longer work, by digest, so that their holders are told why.
     #[serde(with = "pairs")]
     closed: OrdMap<Hex, Closed>,
+    pub cluster: cluster::Cluster,
     last_grant: u64,
     last_token: u64,
     /// Nothing expires before this.
@@ -64,6 +66,9 @@ impl Intent {
         match change {
             Change::Found(_) if self.root.is_some() => return Err(Rejection::Exists("the network exists".into())),
             Change::Found(root) => self.root = Some(Arc::new(root)),
+            Change::Once { request, change } => return self.once(request, *change, now),
+            Change::InviteController { digest, expires_at } => self.cluster.invite(digest, expires_at, now),
+            Change::AdmitController { digest, public_key } => self.cluster.admit(&digest, public_key, now)?,
             Change::Expire => {}
             Change::Invite { name, invited, owns, replace, endpoint } => {
                 return self.invite(name, invited, owns, replace, endpoint, now);

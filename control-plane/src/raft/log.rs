@@ -24,6 +24,8 @@ use super::{
 const VOTE: u64 = 0;
 const PURGED: u64 = 1;
 const ENTRY: &str = "an entry of the Raft log";
+/// Ends a batch for another member, so that it fits in a message and holds up a slow link only briefly.
+const BATCH_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
 pub struct Log(Arc<Disk>);
@@ -65,6 +67,22 @@ impl RaftLogReader<Types> for Log {
         let Some((first, last)) = first.zip(last).filter(|(first, last)| first <= last) else { return Ok(Vec::new()) };
         self.on_disk(move |disk| {
             disk.read(Shelf::Log, first..=last)?.iter().map(|e| envelope::open(ENTRY, e)).collect()
+        })
+        .await
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<EntryOf<Types>>> {
+        self.on_disk(move |disk| {
+            let (mut entries, mut size) = (Vec::new(), 0);
+            for index in start..end {
+                let Some(entry) = disk.read(Shelf::Log, index..=index)?.pop() else { break };
+                entries.push(envelope::open(ENTRY, &entry)?);
+                size += entry.len();
+                if size >= BATCH_BYTES {
+                    break;
+                }
+            }
+            Ok(entries)
         })
         .await
     }

@@ -1,6 +1,7 @@
 //! Raft's state machine: intent in memory, rebuilt at start from the last snapshot and the log.
 
 use std::{
+    collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
     sync::Arc,
@@ -8,21 +9,46 @@ use std::{
 
 use futures_util::{Stream, TryStreamExt};
 use openraft::{
-    EntryPayload, OptionalSend, RaftSnapshotBuilder, Snapshot, StoredMembership,
+    EntryPayload, LogId, OptionalSend, RaftSnapshotBuilder, Snapshot, SnapshotMeta, StoredMembership,
+    impls::leader_id_adv::LeaderId,
     storage::{EntryResponder, RaftStateMachine},
-    type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf},
+    type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf},
+    vote::RaftLeaderId,
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{Types, blocking, envelope};
-use crate::intent::{Intent, Outcome};
+use super::{Member, Types, blocking, envelope};
+use crate::intent::{Intent, Outcome, Rejection};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct State {
-    meta: SnapshotMetaOf<Types>,
-    intent: Intent,
+pub struct State {
+    pub meta: SnapshotMetaOf<Types>,
+    pub intent: Intent,
+}
+
+impl State {
+    /// As if a log with one member had led to `intent`.
+    pub fn founding(id: u64, member: Member, intent: Intent) -> Self {
+        let last_log_id = Some(LogId::new(LeaderId::new(0, id), 1));
+        let last_membership = StoredMembership::new(last_log_id, BTreeMap::from([(id, member)]).into());
+        Self { meta: SnapshotMeta { last_log_id, last_membership }, intent }
+    }
+
+    pub fn apply(&mut self, entry: EntryOf<Types>) -> Result<Outcome, Rejection> {
+        self.meta.last_log_id = Some(entry.log_id);
+        match entry.payload {
+            EntryPayload::Blank => {}
+            EntryPayload::Membership(members) => {
+                let before = self.meta.last_membership.nodes().map(|(id, _)| *id);
+                self.intent.cluster.removed.extend(before.filter(|id| members.get_node(id).is_none()));
+                self.meta.last_membership = StoredMembership::new(Some(entry.log_id), members);
+            }
+            EntryPayload::Normal(command) => return self.intent.apply(command),
+        }
+        Ok(Outcome::default())
+    }
 }
 
 struct SnapshotFile {
@@ -67,6 +93,10 @@ impl Machine {
         .await
     }
 
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
     pub fn subscribe(&self) -> watch::Receiver<Intent> {
         self.published.subscribe()
     }
@@ -85,18 +115,8 @@ impl RaftStateMachine<Types> for Machine {
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + OptionalSend,
     {
         while let Some((entry, responder)) = entries.try_next().await? {
-            self.state.meta.last_log_id = Some(entry.log_id);
-            let mut result = Ok(Outcome::default());
-            match entry.payload {
-                EntryPayload::Blank => {}
-                EntryPayload::Membership(members) => {
-                    self.state.meta.last_membership = StoredMembership::new(Some(entry.log_id), members);
-                }
-                EntryPayload::Normal(command) => {
-                    result = self.state.intent.apply(command);
-                    self.published.send_replace(self.state.intent.clone());
-                }
-            }
+            let result = self.state.apply(entry);
+            self.published.send_replace(self.state.intent.clone());
             if let Some(responder) = responder {
                 responder.send(result);
             }

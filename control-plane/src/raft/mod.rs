@@ -1,35 +1,55 @@
 //! Replicates intent. openraft's types stay inside this module.
 
 mod disk;
-mod envelope;
+pub mod envelope;
 mod log;
 mod machine;
+mod membership;
 mod network;
+mod peers;
+mod roster;
+mod seat;
+mod service;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, io, path::Path, sync::Arc, time::Duration};
+use std::{io, ops::Range, sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow, ensure};
-use openraft::{BasicNode, Config, Raft, ReadPolicy, SnapshotPolicy, async_runtime::WatchReceiver};
-use tokio::sync::watch;
+use anyhow::Context;
+use openraft::{Config, Raft, ReadPolicy, SnapshotPolicy, async_runtime::WatchReceiver};
+use overlay_transport::Identity;
+use tokio::sync::{Mutex, watch};
 
-use self::{log::Log, machine::Machine};
+use self::machine::Machine;
+pub use self::{
+    peers::Peers,
+    roster::Roster,
+    seat::{Member, Remains, Seat, Store, member_id},
+};
 use crate::intent::{Command, Intent, Outcome, Rejection};
 
-openraft::declare_raft_types!(Types: D = Command, R = Result<Outcome, Rejection>);
+openraft::declare_raft_types!(Types: D = Command, R = Result<Outcome, Rejection>, Node = Member);
 
-const FOUNDER: u64 = 1;
+const SNAPSHOT: &str = "snapshot";
+/// Of a snapshot or backup on its way: far below gRPC's limit on a message.
+pub const PIECE_BYTES: usize = 256 << 10;
 /// Bounds the log on disk, and its replay at start.
 const SNAPSHOT_EVERY: u64 = 1_000;
 /// What stays of the log behind a snapshot, so that a member that lags a little needs none.
 const KEPT_ENTRIES: u64 = 100;
-/// A read or write that takes longer has no quorum, or no working disk.
+/// A snapshot goes on for as long as its receiver answers heartbeats, within this.
+const SNAPSHOT_TRANSFER_MS: u64 = 3_600_000;
+/// Several fit in the shortest election timeout.
+const HEARTBEAT_MS: u64 = 100;
+/// A follower waits out the leader's lease, which is the longest of these, and then one drawn from them: 1.4 to 1.8 s
+/// in all. The shortest is also how long a vote may take, which allows for a round trip between continents.
+const ELECTION_MS: Range<u64> = 500..900;
+/// A read or write that takes longer has no working disk.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// A failure that a later attempt may not meet.
+/// A failure that a later attempt, or another member, may not meet.
 #[derive(Debug, thiserror::Error)]
-#[error("the controller cannot use its store: {0}")]
+#[error("{0}")]
 pub struct Unavailable(String);
 
 pub struct Standing {
@@ -42,35 +62,54 @@ pub struct Standing {
 pub struct Replica {
     raft: Raft<Types, Machine>,
     intent: watch::Receiver<Intent>,
+    peers: Arc<Peers>,
+    roster: watch::Sender<Roster>,
+    /// Held during a change of the members.
+    changing: Arc<Mutex<()>>,
 }
 
 impl Replica {
-    /// Returns once there is a leader and the log is applied. With `found`, it starts a cluster in an empty folder.
-    pub async fn open(folder: &Path, found: bool) -> anyhow::Result<Self> {
-        let log = Log::open(folder).await?;
-        let machine = Machine::open(&folder.join("snapshot")).await?;
+    /// A cluster's only voter returns once it leads and its log is applied. Any other needs `run` to get there.
+    pub async fn start(Store { log, machine }: Store, seat: &Seat, me: Member) -> anyhow::Result<Self> {
         let intent = machine.subscribe();
         let config = Config {
+            heartbeat_interval: HEARTBEAT_MS,
+            election_timeout_min: ELECTION_MS.start,
+            election_timeout_max: ELECTION_MS.end,
+            enable_pre_vote: Some(true),
+            // A leader that reaches only a minority falls silent, so that those members may vote for another.
+            quorum_loss_probe_interval: Some(2 * ELECTION_MS.end),
+            install_snapshot_timeout: SNAPSHOT_TRANSFER_MS,
             snapshot_policy: SnapshotPolicy::LogsSinceLast(SNAPSHOT_EVERY),
             max_in_snapshot_log_to_keep: KEPT_ENTRIES,
             ..Config::default()
         };
-        let raft = Raft::new(FOUNDER, Arc::new(config.validate()?), network::Alone, log, machine).await?;
-        if found {
-            raft.initialize(BTreeMap::from([(FOUNDER, BasicNode::default())])).await?;
+        let peers = Arc::new(Peers::new(seat.identity()?, me, seat.first_members.clone()));
+        let raft = Raft::new(peers.id, Arc::new(config.validate()?), network::Callers(peers.clone()), log, machine);
+        let raft = raft.await?;
+        let voters = |state: &openraft::RaftState<Types>| state.membership_state.effective().voter_ids().collect();
+        if raft.with_raft_state::<_, Vec<u64>>(voters).await? == [peers.id] {
+            let leads = |now: &openraft::RaftMetrics<Types>| {
+                now.state.is_leader() && now.last_applied.is_some_and(|last| last.leader_id.term == now.current_term)
+            };
+            raft.wait(None).metrics(leads, "the lead").await.context("cannot replay the log")?;
         }
-        ensure!(raft.is_initialized().await?, "it is empty");
-        raft.wait_for_recovery(None).await.context("cannot replay the log")?;
-        Ok(Self { raft, intent })
+        let replica = Self { raft, intent, peers, roster: watch::Sender::default(), changing: Arc::default() };
+        replica.refresh();
+        Ok(replica)
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.peers.identity
     }
 
     pub async fn write(&self, command: Command) -> Result<Result<Outcome, Rejection>, Unavailable> {
-        Ok(patiently(self.raft.client_write(command)).await?.data)
+        Ok(self.patiently(self.raft.client_write(command)).await?.data)
     }
 
     /// Intent with every write that was acknowledged before this call.
     pub async fn read(&self) -> Result<Intent, Unavailable> {
-        patiently(self.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await?;
+        self.patiently(self.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await?;
         Ok(self.applied())
     }
 
@@ -84,27 +123,10 @@ impl Replica {
     }
 
     pub fn standing(&self) -> Standing {
+        let is_leader = self.lead().is_ok();
         let metrics = self.raft.metrics();
         let metrics = metrics.borrow_watched();
-        let applied = metrics.last_applied.map_or(0, |last| last.index);
-        Standing { is_leader: metrics.state.is_leader(), term: metrics.current_term, applied }
-    }
-
-    /// Reports whether there is a leader, again at each change, until Raft fails.
-    pub async fn monitor(&self, has_leader: impl Fn(bool)) -> anyhow::Error {
-        let mut metrics = self.raft.metrics();
-        loop {
-            {
-                let metrics = metrics.borrow_watched();
-                if let Err(fatal) = &metrics.running_state {
-                    return anyhow!("the store failed: {fatal}");
-                }
-                has_leader(metrics.current_leader.is_some());
-            }
-            if metrics.changed().await.is_err() {
-                return anyhow!("the store stopped");
-            }
-        }
+        Standing { is_leader, term: metrics.current_term, applied: metrics.last_applied.map_or(0, |last| last.index) }
     }
 
     pub async fn stop(&self) {
@@ -112,11 +134,23 @@ impl Replica {
             tracing::warn!(%error, "the store did not stop cleanly");
         }
     }
-}
 
-async fn patiently<T, E: ToString>(call: impl Future<Output = Result<T, E>>) -> Result<T, Unavailable> {
-    let late = |_| Unavailable(format!("no answer in {PATIENCE:?}; a change may still take effect"));
-    tokio::time::timeout(PATIENCE, call).await.map_err(late)?.map_err(|error| Unavailable(error.to_string()))
+    /// Raft keeps a write waiting for as long as there is no quorum, and this does not.
+    async fn patiently<T, E: std::fmt::Display>(
+        &self,
+        call: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, Unavailable> {
+        self.lead()?;
+        tokio::select! {
+            biased;
+            result = call => result.map_err(|error| {
+                tracing::debug!(%error, "Raft refused a call");
+                Unavailable("the leader cannot confirm that it has a quorum".into())
+            }),
+            why = self.deposed() => Err(why),
+            () = tokio::time::sleep(PATIENCE) => Err(Unavailable(format!("the store gave no answer in {PATIENCE:?}"))),
+        }
+    }
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {

@@ -1,58 +1,92 @@
-//! The Raft network of a cluster with one member, in which no other can be reached.
+//! The calls that Raft makes to another member.
 
-use std::io;
+use std::{io, sync::Arc};
 
+use futures_util::stream;
 use openraft::{
-    BasicNode, OptionalSend, RaftNetworkFactory, RaftNetworkV2,
+    OptionalSend, RaftNetworkFactory, RaftNetworkV2,
     errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
     network::RPCOption,
-    raft::{AppendEntriesRequest, AppendResult, SnapshotResponse, VoteRequest, VoteResponse},
+    raft::{
+        AppendEntriesRequest, AppendResult, SnapshotResponse, StreamAppendResult, TransferLeaderRequest,
+        TransferLeaderResponse, VoteRequest, VoteResponse,
+    },
     type_config::alias::{SnapshotOf, VoteOf},
 };
+use overlay_proto::wire::RaftCall;
 
-use super::Types;
+use super::{
+    Member, PIECE_BYTES, Types,
+    peers::{Message, Peers},
+};
 
-pub struct Alone;
+pub struct Callers(pub Arc<Peers>);
 
-fn no_peer() -> Unreachable<Types> {
-    Unreachable::new(&io::Error::other("this controller is the only member of its cluster"))
+pub struct Caller {
+    peers: Arc<Peers>,
+    to: u64,
 }
 
-impl RaftNetworkFactory<Types> for Alone {
-    type Network = Self;
+type Called<T> = Result<T, RPCError<Types>>;
 
-    async fn new_client(&mut self, _: u64, _: &BasicNode) -> Self {
-        Self
+fn unreachable(error: anyhow::Error) -> Unreachable<Types> {
+    Unreachable::new(&io::Error::other(format!("{error:#}")))
+}
+
+impl RaftNetworkFactory<Types> for Callers {
+    type Network = Caller;
+
+    async fn new_client(&mut self, to: u64, member: &Member) -> Caller {
+        self.0.introduce(to, member);
+        Caller { peers: self.0.clone(), to }
     }
 }
 
-impl RaftNetworkV2<Types> for Alone {
+impl RaftNetworkV2<Types> for Caller {
     type SnapshotData = Vec<u8>;
 
-    async fn append_entries(
-        &mut self,
-        _: AppendEntriesRequest<Types>,
-        _: RPCOption,
-    ) -> Result<AppendResult<Types>, RPCError<Types>> {
-        Err(no_peer().into())
+    async fn append_entries(&mut self, rpc: AppendEntriesRequest<Types>, _: RPCOption) -> Called<AppendResult<Types>> {
+        let result: anyhow::Result<StreamAppendResult<Types>> = if rpc.entries.is_empty() {
+            self.peers.quick(self.to, &Message::Append(rpc)).await
+        } else {
+            let call = self.peers.wrap(self.to, &Message::Append(rpc)).map_err(unreachable)?;
+            self.peers.bulk(self.to, |mut client| async move { client.call(call).await }).await
+        };
+        Ok(result.map_err(unreachable)?.map_err(Into::into))
     }
 
-    async fn vote(&mut self, _: VoteRequest<Types>, _: RPCOption) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Err(no_peer().into())
+    async fn vote(&mut self, rpc: VoteRequest<Types>, _: RPCOption) -> Called<VoteResponse<Types>> {
+        Ok(self.peers.quick(self.to, &Message::Vote(rpc)).await.map_err(unreachable)?)
     }
 
     /// The default grants the vote without asking.
-    async fn pre_vote(&mut self, _: VoteRequest<Types>, _: RPCOption) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Err(no_peer().into())
+    async fn pre_vote(&mut self, rpc: VoteRequest<Types>, _: RPCOption) -> Called<VoteResponse<Types>> {
+        Ok(self.peers.quick(self.to, &Message::PreVote(rpc)).await.map_err(unreachable)?)
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        rpc: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Called<TransferLeaderResponse<Types>> {
+        Ok(self.peers.quick(self.to, &Message::Transfer(rpc)).await.map_err(unreachable)?)
     }
 
     async fn full_snapshot(
         &mut self,
-        _: VoteOf<Types>,
-        _: SnapshotOf<Types, Vec<u8>>,
-        _: impl Future<Output = ReplicationClosed> + OptionalSend + 'static,
+        vote: VoteOf<Types>,
+        snapshot: SnapshotOf<Types, Vec<u8>>,
+        cancel: impl Future<Output = ReplicationClosed> + OptionalSend + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        Err(no_peer().into())
+        let mut calls = vec![self.peers.wrap(self.to, &vote).map_err(unreachable)?];
+        let piece = |piece: &[u8]| RaftCall { body: piece.to_vec(), ..RaftCall::default() };
+        calls.extend(snapshot.snapshot.chunks(PIECE_BYTES).map(piece));
+        drop(snapshot);
+        let install = self.peers.bulk(self.to, |mut client| async move { client.install(stream::iter(calls)).await });
+        tokio::select! {
+            installed = install => Ok(installed.map_err(unreachable)?),
+            closed = cancel => Err(closed.into()),
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Tests that need root or other programs. They are ignored by default, and fail if something is missing.
 
+mod cluster;
 mod dns;
 mod first_five_minutes;
 mod islands;
