@@ -106,6 +106,11 @@ impl Agent {
         self.listeners.addresses(|door| matches!(door, Door::Forward(_)))
     }
 
+    /// The links, routes and policy in force. It closes when the agent stops.
+    pub fn view(&self) -> watch::Receiver<Arc<View>> {
+        self.view.upgrade().unwrap_or_default().subscribe()
+    }
+
     /// Changes nothing unless it can change everything.
     fn enforce(&mut self, options: Options, prepared: Prepared) -> anyhow::Result<()> {
         let services = prepared.services.at(&self.name)?;
