@@ -31,7 +31,7 @@ pub use selection::{Choice, Rank, Selection};
 pub use signed::{Key, SignatureError, Statement};
 pub use time::Timestamp;
 pub use version::{RELEASE, UnknownVersion, WIRE_VERSION, check_version};
-pub use view::{View, ViewError};
+pub use view::{Edits, View, ViewError};
 pub use wire::{Action, Cause, Invitation, Refusal};
 
 /// The links that one flow may try, over all of its hops.

@@ -49,7 +49,10 @@ impl View {
             let all_past = route.statics.iter().all(|hop| now.is_past(hop.expires_at));
             route.owners.is_empty() && !route.statics.is_empty() && all_past
         };
-        Pattern::Exact(scope.clone()).widening().filter_map(|cover| self.routes.get(&cover)).find(|r| !lapsed(r))
+        Pattern::Exact(scope.clone())
+            .widening()
+            .filter_map(|cover| Some(&**self.routes.get(&cover)?))
+            .find(|r| !lapsed(r))
     }
 
     /// The terms of a static choice that ends when unused.

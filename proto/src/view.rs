@@ -1,6 +1,6 @@
 //! One agent's links, routes and policy. The controller computes it and sends differences; the agent applies them.
 
-use std::hash::Hash;
+use std::{hash::Hash, sync::Arc};
 
 use imbl::HashMap;
 
@@ -13,11 +13,19 @@ use crate::{
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct View {
     pub neighbours: HashMap<Scope, wire::Neighbour>,
-    pub routes: HashMap<Pattern, wire::Route>,
+    /// A controller keeps one copy of a route for all the views that have it.
+    pub routes: HashMap<Pattern, Arc<wire::Route>>,
     pub paths: HashMap<Scope, wire::Paths>,
     pub grants: HashMap<String, Grant>,
     /// By digest.
     pub tokens: HashMap<Vec<u8>, wire::TokenRecord>,
+}
+
+/// The keys whose entries differ between two views, in the maps that grow with the network.
+#[derive(Debug, Default)]
+pub struct Edits {
+    pub routes: Vec<Pattern>,
+    pub paths: Vec<Scope>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,7 +58,7 @@ impl View {
             self.neighbours.insert(neighbour.name.parse()?, neighbour);
         }
         for route in changes.routes {
-            self.routes.insert(route.pattern.parse()?, route);
+            self.routes.insert(route.pattern.parse()?, Arc::new(route));
         }
         for paths in changes.paths {
             self.paths.insert(paths.owner.parse()?, paths);
@@ -64,12 +72,20 @@ impl View {
 
     /// What turns `old` into this view.
     pub fn changes_since(&self, old: &View) -> Changes {
+        let edits = Edits { routes: differing(&old.routes, &self.routes), paths: differing(&old.paths, &self.paths) };
+        self.changes_by(old, &edits)
+    }
+
+    /// The same without comparing every route, for a caller that knows which were edited.
+    pub fn changes_by(&self, old: &View, edits: &Edits) -> Changes {
+        let (routes, withdrawn_routes) = entries(&self.routes, &edits.routes, |r| (**r).clone(), Pattern::to_string);
+        let (paths, withdrawn_paths) = entries(&self.paths, &edits.paths, Clone::clone, Scope::to_string);
         let (neighbours, withdrawn_neighbours) =
-            diff(&old.neighbours, &self.neighbours, Clone::clone, Scope::to_string);
-        let (routes, withdrawn_routes) = diff(&old.routes, &self.routes, Clone::clone, Pattern::to_string);
-        let (paths, withdrawn_paths) = diff(&old.paths, &self.paths, Clone::clone, Scope::to_string);
-        let (grants, withdrawn_grants) = diff(&old.grants, &self.grants, |grant| grant.into(), Clone::clone);
-        let (tokens, withdrawn_tokens) = diff(&old.tokens, &self.tokens, Clone::clone, Clone::clone);
+            entries(&self.neighbours, &differing(&old.neighbours, &self.neighbours), Clone::clone, Scope::to_string);
+        let (grants, withdrawn_grants) =
+            entries(&self.grants, &differing(&old.grants, &self.grants), |grant| grant.into(), Clone::clone);
+        let (tokens, withdrawn_tokens) =
+            entries(&self.tokens, &differing(&old.tokens, &self.tokens), Clone::clone, Clone::clone);
         Changes {
             neighbours,
             routes,
@@ -97,17 +113,29 @@ impl View {
     }
 }
 
-fn diff<K: Hash + Eq + Clone, V: PartialEq + Clone, Entry, Key>(
-    old: &HashMap<K, V>,
-    new: &HashMap<K, V>,
-    entry: impl Fn(&V) -> Entry,
-    key: impl Fn(&K) -> Key,
-) -> (Vec<Entry>, Vec<Key>) {
+fn differing<K: Hash + Eq + Clone, V: PartialEq + Clone>(old: &HashMap<K, V>, new: &HashMap<K, V>) -> Vec<K> {
     if old.ptr_eq(new) {
-        return (Vec::new(), Vec::new());
+        return Vec::new();
     }
-    let changed = new.iter().filter(|(k, v)| old.get(*k) != Some(*v)).map(|(_, v)| entry(v));
-    (changed.collect(), old.keys().filter(|k| !new.contains_key(*k)).map(key).collect())
+    let changed = new.iter().filter(|(key, value)| old.get(*key) != Some(*value)).map(|(key, _)| key);
+    changed.chain(old.keys().filter(|key| !new.contains_key(*key))).cloned().collect()
+}
+
+/// The entries that `map` has for `keys`, and the keys that it lacks.
+fn entries<K: Hash + Eq + Clone, V: Clone, Entry, Key>(
+    map: &HashMap<K, V>,
+    keys: &[K],
+    entry: impl Fn(&V) -> Entry,
+    withdrawal: impl Fn(&K) -> Key,
+) -> (Vec<Entry>, Vec<Key>) {
+    let (mut present, mut absent) = (Vec::new(), Vec::new());
+    for key in keys {
+        match map.get(key) {
+            Some(value) => present.push(entry(value)),
+            None => absent.push(withdrawal(key)),
+        }
+    }
+    (present, absent)
 }
 
 #[cfg(test)]

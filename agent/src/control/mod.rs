@@ -79,7 +79,7 @@ impl Standing {
         let mut view = View::default();
         match snapshot.filter(|snapshot| snapshot.holder == identity.key.public()) {
             Some(snapshot) => {
-                view.apply(snapshot.view)?;
+                [snapshot.view].into_iter().chain(snapshot.later).try_for_each(|changes| view.apply(changes))?;
                 if !controllers.is_empty() && !snapshot.controllers.is_empty() {
                     controllers = snapshot.controllers;
                 }

@@ -6,8 +6,8 @@ use anyhow::{Context, anyhow, bail};
 use overlay_proto::{
     Address, Cause, RELEASE, View, WIRE_VERSION,
     wire::{
-        Answer, FlowKind, FromAgent, Hello, LinkReport, LinkReports, Probe, ProbeResult, Signed, ToAgent, Update,
-        control_client::ControlClient, from_agent::Body as Up, to_agent::Body as Down,
+        Answer, Changes, FlowKind, FromAgent, Hello, LinkReport, LinkReports, Probe, ProbeResult, Signed, ToAgent,
+        Update, control_client::ControlClient, from_agent::Body as Up, to_agent::Body as Down,
     },
 };
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
@@ -45,8 +45,8 @@ struct Session<'a> {
     control: &'a Control,
     uplink: Uplink,
     proven: Vec<String>,
-    /// An update of which more parts are to come, and the controllers that it has named.
-    staged: Option<(View, Vec<String>)>,
+    /// An update of which more parts are to come, its parts unless it is full, and the controllers that it has named.
+    staged: Option<(View, Option<Vec<Changes>>, Vec<String>)>,
     synced: bool,
     /// The controller's version of each view that isn't on disk yet, by the publisher's count.
     unsaved: Vec<(u64, u64)>,
@@ -148,18 +148,19 @@ impl Session<'_> {
 
     fn update(&mut self, update: Update) -> anyhow::Result<()> {
         let Control { context, publisher, uplink, .. } = self.control;
-        let (mut view, mut controllers) = match self.staged.take() {
+        let (mut view, mut parts, mut controllers) = match self.staged.take() {
             Some(staged) => staged,
             None if update.full => Default::default(),
-            None => (View::clone(&context.view()), Vec::new()),
+            None => (View::clone(&context.view()), Some(Vec::new()), Vec::new()),
         };
+        parts.iter_mut().for_each(|parts| parts.extend(update.changes.clone()));
         view.apply(update.changes.unwrap_or_default())?;
         controllers.extend(update.controllers);
         if update.more {
-            self.staged = Some((view, controllers));
+            self.staged = Some((view, parts, controllers));
             return Ok(());
         }
-        self.unsaved.push((publisher.apply(view, merge(&self.proven, controllers)), update.version));
+        self.unsaved.push((publisher.apply(view, parts, merge(&self.proven, controllers)), update.version));
         if !std::mem::replace(&mut self.synced, true) {
             match &self.uplink {
                 Uplink::Through(neighbour) => tracing::info!(through = %neighbour, "connected to a controller"),

@@ -7,7 +7,7 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
-use overlay_proto::{Endpoint, Scope};
+use overlay_proto::{Edits, Endpoint, Scope};
 use parking_lot::Mutex;
 use prometheus::Histogram;
 use tokio::{
@@ -68,17 +68,20 @@ impl Reflector {
             };
             let mut editions = self.latest().editions;
             if std::mem::replace(&mut controllers, self.controllers()) != controllers {
-                altered.splice(..0, editions.iter().map(|(name, old)| (name.clone(), Some(old.view.clone()))));
+                for (name, old) in &editions {
+                    altered.entry(name.clone()).or_insert_with(|| Some((old.view.clone(), Edits::default())));
+                }
             }
-            for (name, view) in &altered {
-                let edition = |view| Arc::new(Edition { version: number, view, controllers: controllers.clone() });
-                match view.clone().map(edition) {
-                    Some(edition) => editions.insert(name.clone(), edition),
-                    None => editions.remove(name),
-                };
+            let names: Vec<_> = altered.keys().cloned().collect();
+            for (name, altered) in altered {
+                let version = editions.remove(&name).map_or(0, |old| old.version);
+                if let Some((view, edits)) = altered {
+                    let (controllers, previous) = (controllers.clone(), (version, edits));
+                    editions.insert(name, Arc::new(Edition { version: number, view, controllers, previous }));
+                }
             }
             self.finished.send_replace(Round { number, owners: router.owners().clone(), editions: editions.clone() });
-            for (name, _) in altered {
+            for name in names {
                 if let Some((session, edition)) = self.sessions.get(&name).zip(editions.get(&name)) {
                     session.offer(edition);
                 }

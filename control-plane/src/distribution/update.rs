@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use overlay_proto::{
-    View,
+    Edits, View,
     wire::{Changes, Update},
 };
 use prost::Message;
@@ -18,12 +18,17 @@ pub struct Edition {
     pub version: u64,
     pub view: View,
     pub controllers: Arc<[String]>,
+    /// The version before this one, and what has been edited since.
+    pub previous: (u64, Edits),
 }
 
 impl Edition {
     /// With nothing sent before, a full sync.
     pub fn updates_since(&self, sent: Option<&Edition>) -> Vec<Update> {
-        let parts = split(self.view.changes_since(sent.map_or(&View::default(), |sent| &sent.view)));
+        let parts = split(match (sent, &self.previous) {
+            (Some(sent), (version, edits)) if sent.version == *version => self.view.changes_by(&sent.view, edits),
+            _ => self.view.changes_since(sent.map_or(&View::default(), |sent| &sent.view)),
+        });
         let moved = sent.is_none_or(|sent| sent.controllers != self.controllers);
         let count = parts.len();
         let update = |(place, changes)| Update {

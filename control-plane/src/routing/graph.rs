@@ -36,6 +36,15 @@ pub struct Graph {
 /// The links that are reported down, each in both directions.
 pub type Down = HashSet<(Id, Id)>;
 
+/// The paths that may differ between two graphs.
+#[derive(Default)]
+pub struct Moved {
+    /// Something changed among the transit agents, so any path may have.
+    pub core: bool,
+    /// Otherwise, only paths that start or end at one of these.
+    pub ends: HashSet<Scope>,
+}
+
 impl Graph {
     pub fn of(intent: &Intent) -> Self {
         let enrolled = intent.agents.iter().filter(|(_, agent)| agent.enrolment.is_some());
@@ -67,6 +76,32 @@ impl Graph {
 
     pub fn id(&self, name: &Scope) -> Option<Id> {
         self.names.binary_search(name).ok()
+    }
+
+    pub fn moved_since(&self, down: &Down, old: &Graph, old_down: &Down) -> Moved {
+        let mut moved = Moved::default();
+        if (self, down) == (old, old_down) {
+            return moved;
+        }
+        for name in self.names.iter().chain(old.names.iter().filter(|name| self.id(name).is_none())) {
+            let (now, before) = (self.id(name), old.id(name));
+            let transit = [now.map(|id| self.nodes[id].transit), before.map(|id| old.nodes[id].transit)];
+            let same_links = |(now, before)| self.links(now, down).eq(old.links(before, old_down));
+            if transit[0] != transit[1] || !now.zip(before).is_some_and(same_links) {
+                if transit.contains(&Some(true)) {
+                    return Moved { core: true, ends: HashSet::new() };
+                }
+                moved.ends.insert(name.clone());
+            }
+        }
+        moved
+    }
+
+    /// A node's edges by name, since ids shift as agents come and go.
+    fn links(&self, id: Id, down: &Down) -> impl Iterator<Item = (bool, &Scope, u64, bool)> {
+        let Node { onward, entry, .. } = &self.nodes[id];
+        let edges = onward.iter().map(|edge| (true, edge)).chain(entry.iter().map(|edge| (false, edge)));
+        edges.map(move |(out, edge)| (out, &self.names[edge.other], edge.cost, down.contains(&(id, edge.other))))
     }
 }
 

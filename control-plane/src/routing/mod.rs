@@ -1,7 +1,8 @@
 //! Computes every agent's view: a pure function of intent and liveness, with no I/O.
 //!
 //! A step costs one pass over the agents and links, plus work for what changed. Only agents with several links look at
-//! other agents' patterns or search the graph, and an announced scope concerns little more than its owner.
+//! other agents' patterns or search the graph, and an announced scope concerns little more than its owner. When an
+//! agent with one link comes, goes or loses that link, only the paths to it are found again.
 
 mod adjacency;
 mod graph;
@@ -16,7 +17,7 @@ mod ways;
 use std::{collections::HashMap, hash::Hash, sync::Arc};
 
 use imbl::OrdMap;
-use overlay_proto::{Pattern, Scope, View};
+use overlay_proto::{Edits, Pattern, Scope, View};
 pub use ownership::Owners;
 
 use self::{
@@ -25,7 +26,7 @@ use self::{
     nesting::PatternSet,
     ownership::Ownership,
     policy::Policy,
-    table::{Basis, Table},
+    table::{Basis, Table, Wanted},
     ways::Ways,
 };
 use crate::intent::Intent;
@@ -43,6 +44,7 @@ pub struct Liveness {
 struct Share {
     view: View,
     basis: Basis,
+    wanted: Wanted,
     clients: PatternSet,
 }
 
@@ -61,29 +63,30 @@ impl Router {
         &self.ownership.owners
     }
 
-    /// Gives each view that changed, and `None` for an agent that no longer has one.
-    pub fn step(&mut self, intent: Intent, liveness: &Liveness) -> Vec<(Scope, Option<View>)> {
-        let touched = self.ownership.update(&changes(&self.intent.agents, &intent.agents));
+    /// Gives each view that changed with its edits, and `None` for an agent that no longer has one.
+    pub fn step(&mut self, intent: Intent, liveness: &Liveness) -> HashMap<Scope, Option<(View, Edits)>> {
+        let mut touched = self.ownership.update(&changes(&self.intent.agents, &intent.agents));
         let graph = Graph::of(&intent);
         let down = liveness.down.iter().filter_map(|(a, b)| graph.id(a).zip(graph.id(b)));
         let down: Down = down.flat_map(|(a, b)| [(a, b), (b, a)]).collect();
-        let rewired = graph != self.graph;
-        let paths_are_stale = rewired || down != self.down;
+        let rewired = graph.moved_since(&Down::new(), &self.graph, &Down::new());
+        let stale = graph.moved_since(&down, &self.graph, &self.down);
+        self.ownership.touch_covered(&rewired, &intent, &mut touched.index);
         let Ownership { owners, index, .. } = &self.ownership;
         let policy = Policy::new(&self.intent, &intent, owners, &touched.claims);
         let mut adjacencies = Adjacency::of_all(&intent, liveness);
 
         let gone = self.shares.extract_if(|name, _| graph.id(name).is_none());
-        let mut altered: Vec<_> = gone.map(|(name, _)| (name, None)).collect();
+        let mut altered: HashMap<_, _> = gone.map(|(name, _)| (name, None)).collect();
         for (id, me) in graph.names.iter().enumerate() {
             let (agent, adjacency) = (&intent.agents[me], adjacencies.remove(me).unwrap_or_default());
-            let Share { view, basis, clients } = self.shares.entry(me.clone()).or_default();
+            let Share { view, basis, wanted, clients } = self.shares.entry(me.clone()).or_default();
             let afresh = std::mem::replace(basis, adjacency.basis(me, agent)) != *basis;
-            let table = Table { me, basis, owners, ways: Ways::new(&graph, &down, id) };
+            let table = Table { me, basis, ownership: &self.ownership, ways: Ways::new(&graph, &down, id) };
 
             let mut patterns = table.concerns(&touched.index);
             patterns.extend(touched.owned.get(me).into_iter().flatten().cloned());
-            if afresh || rewired {
+            if afresh || rewired.ends.contains(me) {
                 patterns.extend(table.concerns(index));
             }
             if afresh {
@@ -92,14 +95,12 @@ impl Router {
             }
             patterns.sort_unstable();
             patterns.dedup();
-            let mut changed = table.decide(patterns, view);
-            if changed || paths_are_stale {
-                changed |= table.find_paths(view, paths_are_stale);
-            }
+            let edits = table.decide(patterns, &stale, view, wanted);
+            let mut changed = !edits.routes.is_empty() || !edits.paths.is_empty();
             changed |= policy.share(me, &basis.claims, clients, view, afresh);
             changed |= replace_all(&mut view.neighbours, adjacency.neighbours);
             if changed {
-                altered.push((me.clone(), Some(view.clone())));
+                altered.insert(me.clone(), Some((view.clone(), edits)));
             }
         }
         (self.intent, self.graph, self.down) = (intent, graph, down);

@@ -5,10 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use overlay_proto::{Pattern, Scope};
+use overlay_proto::{Pattern, Scope, wire::Route};
 
-use super::{Changed, nesting::PatternSet};
-use crate::intent::Agent;
+use super::{Changed, graph::Moved, nesting::PatternSet};
+use crate::intent::{Agent, Intent};
 
 /// Pattern to owners. Cheap to clone.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -42,6 +42,10 @@ impl Owners {
     }
 }
 
+pub fn route(pattern: &Pattern, owners: &[Scope]) -> Route {
+    Route { pattern: pattern.to_string(), owners: owners.iter().map(Scope::to_string).collect(), ..Route::default() }
+}
+
 #[derive(Default)]
 pub struct Index {
     pub all: PatternSet,
@@ -65,6 +69,8 @@ pub struct Ownership {
     pub owners: Owners,
     /// Includes announced scopes that no announcer owns, since a later claim may put them in force.
     pub index: Index,
+    /// The route to each notable pattern, which every table without a static route for it shares.
+    pub routes: HashMap<Pattern, Arc<Route>>,
     /// Each claimant, and whether it is enrolled.
     claimants: HashMap<Pattern, BTreeMap<Scope, bool>>,
     announcers: HashMap<Scope, Vec<Scope>>,
@@ -89,11 +95,29 @@ impl Ownership {
             if self.index.notable.set(pattern, notable) || notable {
                 touched.index.notable.set(pattern, true);
             }
+            match self.owners.get(pattern).filter(|_| notable) {
+                Some(owners) if before.as_ref() == Some(owners) && self.routes.contains_key(pattern) => {}
+                Some(owners) => drop(self.routes.insert(pattern.clone(), Arc::new(route(pattern, owners)))),
+                None => drop(self.routes.remove(pattern)),
+            }
             for owner in before.iter().chain(self.owners.get(pattern)).flat_map(|owners| owners.iter()) {
                 touched.owned.entry(owner.clone()).or_default().push(pattern.clone());
             }
         }
         touched
+    }
+
+    /// Adds the patterns that a cover may have begun or ceased to stand in for, now that links have changed.
+    pub fn touch_covered(&self, rewired: &Moved, intent: &Intent, touched: &mut Index) {
+        let moved = rewired.ends.iter().filter_map(|name| Some(intent.agents.get(name)?.claims(name)));
+        for outer in moved.flatten().chain(rewired.core.then_some(Pattern::Any)) {
+            for pattern in self.index.notable.within(&outer) {
+                if self.owners.nearest_claim(pattern.clone().widening().skip(1)).is_some() {
+                    touched.all.set(pattern, true);
+                    touched.notable.set(pattern, true);
+                }
+            }
+        }
     }
 
     fn record_claims(&mut self, changed: &Changed<Scope, Agent>, dirty: &mut PatternSet) {

@@ -1,15 +1,19 @@
 //! One agent's routes: which patterns it needs, and which it can leave to a cover.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use overlay_proto::{
-    Pattern, Scope, View,
+    Edits, Pattern, Scope, View,
     wire::{Route, StaticHop},
 };
 
 use super::{
+    graph::Moved,
     nesting::PatternSet,
-    ownership::{Index, Owners},
+    ownership::{self, Index, Ownership},
     put,
     ways::Ways,
 };
@@ -25,10 +29,13 @@ pub struct Basis {
     pub summary: Option<Scope>,
 }
 
+/// The owners that a table's routes lead to, and how many routes lead to each.
+pub type Wanted = HashMap<Scope, usize>;
+
 pub struct Table<'a> {
     pub me: &'a Scope,
     pub basis: &'a Basis,
-    pub owners: &'a Owners,
+    pub ownership: &'a Ownership,
     pub ways: Ways<'a>,
 }
 
@@ -45,50 +52,62 @@ impl Table<'_> {
         patterns
     }
 
-    /// Says whether any route changed.
-    pub fn decide(&self, patterns: Vec<Pattern>, view: &mut View) -> bool {
-        let mut changed = false;
+    /// Decides each pattern's route, and gives the view paths to just the owners that its routes lead to.
+    pub fn decide(&self, patterns: Vec<Pattern>, stale: &Moved, view: &mut View, wanted: &mut Wanted) -> Edits {
+        let (mut edits, mut owners) = (Edits::default(), Vec::new());
         for pattern in patterns {
-            changed |= put(&mut view.routes, &pattern, self.route(&pattern));
-        }
-        changed
-    }
-
-    /// Gives the view paths to just the owners that its routes lead to. With `stale`, those it has are found again.
-    pub fn find_paths(&self, view: &mut View, stale: bool) -> bool {
-        let onward = view.routes.values().filter(|route| !route.owners.iter().any(|owner| owner == self.me.as_str()));
-        let wanted: HashSet<&str> = onward.flat_map(|route| &route.owners).map(String::as_str).collect();
-        let unwanted: Vec<_> = view.paths.keys().filter(|owner| !wanted.contains(owner.as_str())).cloned().collect();
-        let mut changed = !unwanted.is_empty();
-        for owner in unwanted {
-            view.paths.remove(&owner);
-        }
-        for owner in wanted {
-            if (stale || !view.paths.contains_key(owner))
-                && let Ok(owner) = owner.parse()
-            {
-                changed |= put(&mut view.paths, &owner, self.ways.paths(&owner));
+            let (old, new) = (view.routes.get(&pattern).cloned(), self.route(&pattern));
+            if !put(&mut view.routes, &pattern, new.clone()) {
+                continue;
+            }
+            edits.routes.push(pattern);
+            for (route, step) in [(new, 1), (old, -1)] {
+                for owner in route.iter().flat_map(|route| self.leads_to(route)) {
+                    let count = wanted.entry(owner.clone()).or_default();
+                    let before = std::mem::replace(count, count.saturating_add_signed(step));
+                    owners.extend((before == 0 || *count == 0).then_some(owner));
+                }
             }
         }
-        changed
+        if stale.core || stale.ends.contains(self.me) {
+            owners.extend(wanted.keys().cloned());
+        } else if wanted.len() < stale.ends.len() {
+            owners.extend(wanted.keys().filter(|owner| stale.ends.contains(*owner)).cloned());
+        } else {
+            owners.extend(stale.ends.iter().filter(|owner| wanted.contains_key(*owner)).cloned());
+        }
+        owners.sort_unstable();
+        owners.dedup();
+        for owner in owners {
+            let paths = if wanted[&owner] > 0 { self.ways.paths(&owner) } else { wanted.remove(&owner).and(None) };
+            edits.paths.extend(put(&mut view.paths, &owner, paths).then_some(owner));
+        }
+        edits
     }
 
-    fn route(&self, pattern: &Pattern) -> Option<Route> {
+    fn leads_to(&self, route: &Route) -> impl Iterator<Item = Scope> {
+        let local = route.owners.iter().any(|owner| owner == self.me.as_str());
+        route.owners.iter().filter(move |_| !local).filter_map(|owner| owner.parse().ok())
+    }
+
+    fn route(&self, pattern: &Pattern) -> Option<Arc<Route>> {
         let statics = self.basis.statics.get(pattern);
         let summary = self.basis.summary.as_ref().filter(|_| *pattern == Pattern::Any);
         let owners: &[Scope] = match summary {
             Some(neighbour) => std::slice::from_ref(neighbour),
-            None => self.owners.get(pattern).map_or(&[], |owners| owners),
+            None => self.ownership.owners.get(pattern).map_or(&[], |owners| owners),
         };
         let needed = summary.is_some()
             || statics.is_some()
             || owners.contains(self.me)
             || !owners.is_empty() && !self.is_implied(pattern, owners);
-        needed.then(|| Route {
-            pattern: pattern.to_string(),
-            owners: owners.iter().map(Scope::to_string).collect(),
-            statics: statics.cloned().unwrap_or_default(),
-            summary: summary.is_some(),
+        needed.then(|| match self.ownership.routes.get(pattern) {
+            Some(shared) if statics.is_none() && summary.is_none() => shared.clone(),
+            _ => Arc::new(Route {
+                statics: statics.cloned().unwrap_or_default(),
+                summary: summary.is_some(),
+                ..ownership::route(pattern, owners)
+            }),
         })
     }
 
@@ -99,8 +118,9 @@ impl Table<'_> {
         if *leaf && !claims.covers(pattern) && !covers().any(|cover| statics.contains_key(&cover)) {
             return true;
         }
-        let cover = covers().find(|cover| statics.contains_key(cover) || self.owners.get(cover).is_some());
-        let learned = cover.filter(|cover| !statics.contains_key(cover)).and_then(|cover| self.owners.get(&cover));
+        let cover = covers().find(|cover| statics.contains_key(cover) || self.ownership.owners.get(cover).is_some());
+        let learned =
+            cover.filter(|cover| !statics.contains_key(cover)).and_then(|cover| self.ownership.owners.get(&cover));
         match (owners, learned.map(|owners| &**owners)) {
             ([owner], Some([outer])) => outer != self.me && (owner == outer || self.ways.are_alike(owner, outer)),
             _ => false,

@@ -1,5 +1,6 @@
 //! Runs the router through random histories, beside a fresh router and a model that shares no code with it.
 
+mod forwarding;
 mod model;
 
 use overlay_proto::{Selection, Timestamp};
@@ -64,7 +65,7 @@ fn event() -> impl Strategy<Value = Event> {
 
 fn views(intent: &Intent, liveness: &Liveness) -> HashMap<Scope, View> {
     let views = Router::default().step(intent.clone(), liveness);
-    views.into_iter().map(|(name, view)| (name, view.unwrap())).collect()
+    views.into_iter().map(|(name, view)| (name, view.unwrap().0)).collect()
 }
 
 proptest! {
@@ -86,17 +87,23 @@ proptest! {
                     Event::Down(links) => liveness.down = links.iter().map(|(a, b)| (named(a), named(b))).collect(),
                 }
             }
-            for (name, view) in router.step(intent.clone(), &liveness) {
-                let old = match view.clone() {
-                    Some(view) => held.insert(name, view),
-                    None => held.remove(&name),
-                };
-                prop_assert_ne!(old, view, "only a changed view is sent");
+            for (name, altered) in router.step(intent.clone(), &liveness) {
+                let old = held.remove(&name);
+                prop_assert_ne!(old.as_ref(), altered.as_ref().map(|(view, _)| view), "only a changed view is sent");
+                if let Some((view, edits)) = altered {
+                    // As an agent comes by it.
+                    let mut copy: View = old.unwrap_or_default();
+                    copy.apply(view.changes_by(&copy, &edits))?;
+                    prop_assert_eq!(&copy, &view);
+                    held.insert(name, copy);
+                }
             }
             prop_assert_eq!(&held, &views(&intent, &liveness));
             let scopes: Vec<Scope> = SCOPES.iter().chain(AGENTS).map(|scope| named(scope)).collect();
             for (me, view) in &held {
-                model::Model { intent: &intent, liveness: &liveness, me }.check(view, &scopes);
+                let model = model::Model { intent: &intent, liveness: &liveness, me };
+                model.check(view, &scopes);
+                scopes.iter().for_each(|scope| forwarding::check(&model, &held, scope));
             }
         }
     }
@@ -149,7 +156,8 @@ fn a_leaf_holds_only_its_own_routes_and_its_scopes_concern_no_one_else() {
     (0..200).for_each(|number| intent.join(&format!("leaf{number}"), Some("hub")));
     router.step(intent.clone(), &Liveness::default());
     intent.at(1, announce("leaf7", [named("pump.leaf7")])).unwrap();
-    let [(name, Some(view))] = &router.step(intent, &Liveness::default())[..] else { panic!("others were affected") };
+    let altered = Vec::from_iter(router.step(intent, &Liveness::default()));
+    let [(name, Some((view, _)))] = &altered[..] else { panic!("others were affected") };
     let mut patterns: Vec<_> = view.routes.values().map(|route| route.pattern.as_str()).collect();
     patterns.sort_unstable();
     assert_eq!((name.as_str(), patterns), ("leaf7", vec!["*", "*.leaf7", "leaf7", "pump.leaf7"]));

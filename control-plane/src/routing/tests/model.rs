@@ -98,6 +98,12 @@ impl Model<'_> {
         each.map(|pattern| self.claimants(&pattern)).find(|found| !found.is_empty()).unwrap_or_default()
     }
 
+    /// The owners of the most specific pattern that has any.
+    pub fn servers(&self, scope: &Scope) -> Vec<Scope> {
+        let mut each = Pattern::Exact(scope.clone()).widening().map(|pattern| self.owners(&pattern));
+        each.find(|owners| !owners.is_empty()).unwrap_or_default()
+    }
+
     fn owners(&self, pattern: &Pattern) -> Vec<Scope> {
         match (self.claimants(pattern), pattern) {
             (none, Pattern::Exact(scope)) if none.is_empty() => {
@@ -125,7 +131,7 @@ impl Model<'_> {
     }
 
     /// The best path through each neighbour.
-    fn ways(&self, owner: &Scope, live: bool) -> BTreeMap<String, Rank> {
+    pub fn ways(&self, owner: &Scope, live: bool) -> BTreeMap<String, Rank> {
         let mut best: BTreeMap<String, Rank> = BTreeMap::new();
         let mut paths: Vec<Vec<Scope>> = vec![Vec::new()];
         while let Some(path) = paths.pop() {
