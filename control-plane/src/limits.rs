@@ -8,6 +8,10 @@ pub const PATH_LINKS: usize = 16;
 /// The paths that an agent gets to one owner, and how many when more tie with the last of those.
 pub const PATHS: usize = 4;
 pub const PATHS_WITH_TIES: usize = 8;
+/// In a network of more agents than this, one that dials at most `UPLINKS` links gets a default over them. A full
+/// table steers around distant failures better, and costs little until then.
+pub const FULL_TABLES: usize = 64;
+pub const UPLINKS: usize = 4;
 /// The patterns that one agent owns besides its name.
 pub const OWNS: usize = 1_000;
 /// In one announcement.

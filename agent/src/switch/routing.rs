@@ -53,7 +53,7 @@ impl Switch {
         let Selection::Onward(choices) = view.select(me, route, now) else { return Plan::Local };
         let ways = choices.iter().filter(|choice| !header.has_passed(choice.neighbour)).filter_map(|choice| {
             let cost = view.neighbours.get(choice.neighbour).filter(|neighbour| neighbour.outbound)?.cost;
-            let owner = choice.path.last().filter(|_| route.owners.len() > 1).cloned();
+            let owner = choice.path.last().filter(|_| route.owners.len() > 1 && !route.summary).cloned();
             Some(Way {
                 link: self.links.get(choice.neighbour)?,
                 cost,

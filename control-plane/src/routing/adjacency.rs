@@ -8,7 +8,10 @@ use overlay_proto::{
 };
 
 use super::{Liveness, table::Basis};
-use crate::intent::{Agent, Intent};
+use crate::{
+    intent::{Agent, Intent},
+    limits,
+};
 
 /// Agents assume a round trip this short when they are given no guess.
 const UNREMARKABLE_RTT_MS: u32 = 100;
@@ -67,12 +70,19 @@ impl Adjacency {
         all
     }
 
-    pub fn basis(&self, me: &Scope, agent: &Agent) -> Basis {
+    /// With `summarise`, an agent with several links may have a default too.
+    pub fn basis(&self, me: &Scope, agent: &Agent, summarise: bool) -> Basis {
         let usable = |name: &Scope| self.neighbours.get(name).is_some_and(|n| n.outbound && !n.key_id.is_empty());
         let mut basis =
             Basis { claims: agent.claims(me).collect(), leaf: self.declared_links <= 1, ..Basis::default() };
         if basis.leaf && !agent.owns.contains(&Pattern::Any) {
-            basis.summary = self.neighbours.keys().find(|name| usable(name)).cloned();
+            basis.summary = self.neighbours.keys().filter(|name| usable(name)).cloned().collect();
+        } else if summarise && self.statics.iter().all(|(pattern, ..)| *pattern != Pattern::Any) {
+            let uplinks = || self.neighbours.iter().filter(|(name, link)| link.dial && usable(name));
+            if uplinks().count() <= limits::UPLINKS {
+                basis.summary = uplinks().map(|(name, _)| name.clone()).collect();
+                basis.summary.sort_unstable();
+            }
         }
         // A route whose every hop is unusable stays, so that its traffic doesn't drain to a broader one.
         for (pattern, via, hop) in &self.statics {

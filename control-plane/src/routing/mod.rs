@@ -14,7 +14,11 @@ mod table;
 mod tests;
 mod ways;
 
-use std::{collections::HashMap, hash::Hash, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    hash::Hash,
+    sync::Arc,
+};
 
 use imbl::OrdMap;
 use overlay_proto::{Edits, Pattern, Scope, View};
@@ -22,14 +26,14 @@ pub use ownership::Owners;
 
 use self::{
     adjacency::Adjacency,
-    graph::{Down, Graph},
+    graph::{Down, Graph, Moved},
     nesting::PatternSet,
     ownership::Ownership,
     policy::Policy,
     table::{Basis, Table, Wanted},
     ways::Ways,
 };
-use crate::intent::Intent;
+use crate::{intent::Intent, limits};
 
 /// What connected agents report, which no one stores.
 #[derive(Debug, Clone, Default)]
@@ -45,6 +49,7 @@ struct Share {
     view: View,
     basis: Basis,
     wanted: Wanted,
+    exceptions: HashSet<Scope>,
     clients: PatternSet,
 }
 
@@ -56,6 +61,8 @@ pub struct Router {
     down: Down,
     /// Of the enrolled agents.
     shares: HashMap<Scope, Share>,
+    /// Treats a small network as a large one, so that tests can check every path of it.
+    always_large: bool,
 }
 
 impl Router {
@@ -76,16 +83,26 @@ impl Router {
         let policy = Policy::new(&self.intent, &intent, owners, &touched.claims);
         let mut adjacencies = Adjacency::of_all(&intent, liveness);
 
+        // The owner of `*` is everyone's default already.
+        let summarise =
+            (self.always_large || graph.names.len() > limits::FULL_TABLES) && owners.get(&Pattern::Any).is_none();
+
         let gone = self.shares.extract_if(|name, _| graph.id(name).is_none());
         let mut altered: HashMap<_, _> = gone.map(|(name, _)| (name, None)).collect();
         for (id, me) in graph.names.iter().enumerate() {
             let (agent, adjacency) = (&intent.agents[me], adjacencies.remove(me).unwrap_or_default());
-            let Share { view, basis, wanted, clients } = self.shares.entry(me.clone()).or_default();
-            let afresh = std::mem::replace(basis, adjacency.basis(me, agent)) != *basis;
-            let table = Table { me, basis, ownership: &self.ownership, ways: Ways::new(&graph, &down, id) };
+            let Share { view, basis, wanted, exceptions, clients } = self.shares.entry(me.clone()).or_default();
+            let afresh = std::mem::replace(basis, adjacency.basis(me, agent, summarise)) != *basis;
+            let ways = Ways::new(&graph, &down, id);
+            let everyone = afresh || rewired.core || rewired.ends.contains(me);
+            let flipped = review_exceptions(exceptions, basis, &ways, &graph, (!everyone).then_some(&rewired));
+            let table = Table { me, basis, ownership: &self.ownership, ways, exceptions };
 
             let mut patterns = table.concerns(&touched.index);
             patterns.extend(touched.owned.get(me).into_iter().flatten().cloned());
+            for loose in [&index.loose, &touched.index.loose] {
+                patterns.extend(flipped.iter().filter_map(|owner| loose.get(owner)).flatten().cloned());
+            }
             if afresh || rewired.ends.contains(me) {
                 patterns.extend(table.concerns(index));
             }
@@ -106,6 +123,30 @@ impl Router {
         (self.intent, self.graph, self.down) = (intent, graph, down);
         altered
     }
+}
+
+/// Looks again at every owner, or `only` those that moved, and gives those that began or ceased to be exceptions.
+fn review_exceptions(
+    exceptions: &mut HashSet<Scope>,
+    basis: &Basis,
+    ways: &Ways,
+    graph: &Graph,
+    only: Option<&Moved>,
+) -> Vec<Scope> {
+    let owners: Vec<_> = match only {
+        _ if !basis.has_exceptions() => return exceptions.drain().collect(),
+        Some(moved) if moved.ends.is_empty() => return Vec::new(),
+        Some(moved) => moved.ends.iter().filter_map(|name| graph.id(name)).collect(),
+        None => (0..graph.names.len()).collect(),
+    };
+    let mut ceased: HashSet<_> =
+        exceptions.extract_if(|name| only.is_none_or(|only| only.ends.contains(name))).collect();
+    let mut began = Vec::new();
+    for name in ways.unlike(&basis.summary, owners.into_iter()).map(|id| &graph.names[id]) {
+        exceptions.insert(name.clone());
+        began.extend((!ceased.remove(name)).then(|| name.clone()));
+    }
+    began.into_iter().chain(ceased).collect()
 }
 
 /// A record that was added, replaced or removed.

@@ -52,6 +52,22 @@ pub struct Index {
     /// Those with several owners, or with another owner than their cover's. The others, which are nearly all
     /// announced scopes, matter only to their owner and to an agent whose static route covers them.
     pub notable: PatternSet,
+    /// The notable ones with one owner and no cover, by that owner: a default stands in for all of these or none.
+    pub loose: HashMap<Scope, HashSet<Pattern>>,
+    /// The other notable ones.
+    pub tangled: PatternSet,
+}
+
+impl Index {
+    /// Takes a pattern from an owner's loose ones, and says whether it was among them.
+    fn untie(&mut self, owner: &Scope, pattern: &Pattern) -> bool {
+        let Some(patterns) = self.loose.get_mut(owner) else { return false };
+        let found = patterns.remove(pattern);
+        if patterns.is_empty() {
+            self.loose.remove(owner);
+        }
+        found
+    }
 }
 
 /// The patterns whose routes may have changed.
@@ -91,11 +107,24 @@ impl Ownership {
         touched.index.all = dirty.into_iter().collect();
         for pattern in touched.index.all.iter() {
             let before = self.owners.get(pattern).cloned();
-            let notable = self.settle(pattern);
+            let (notable, covered) = self.settle(pattern);
+            let after = self.owners.get(pattern).filter(|_| notable);
+            let loose = after.filter(|owners| owners.len() == 1 && !covered).map(|owners| &owners[0]);
             if self.index.notable.set(pattern, notable) || notable {
                 touched.index.notable.set(pattern, true);
             }
-            match self.owners.get(pattern).filter(|_| notable) {
+            let tangled = notable && loose.is_none();
+            if self.index.tangled.set(pattern, tangled) || tangled {
+                touched.index.tangled.set(pattern, true);
+            }
+            let was_loose = before.as_ref().map(|owners| &owners[0]).filter(|owner| self.index.untie(owner, pattern));
+            for owner in was_loose.into_iter().chain(loose) {
+                touched.index.loose.entry(owner.clone()).or_default().insert(pattern.clone());
+            }
+            if let Some(owner) = loose {
+                self.index.loose.entry(owner.clone()).or_default().insert(pattern.clone());
+            }
+            match after {
                 Some(owners) if before.as_ref() == Some(owners) && self.routes.contains_key(pattern) => {}
                 Some(owners) => drop(self.routes.insert(pattern.clone(), Arc::new(route(pattern, owners)))),
                 None => drop(self.routes.remove(pattern)),
@@ -111,10 +140,9 @@ impl Ownership {
     pub fn touch_covered(&self, rewired: &Moved, intent: &Intent, touched: &mut Index) {
         let moved = rewired.ends.iter().filter_map(|name| Some(intent.agents.get(name)?.claims(name)));
         for outer in moved.flatten().chain(rewired.core.then_some(Pattern::Any)) {
-            for pattern in self.index.notable.within(&outer) {
-                if self.owners.nearest_claim(pattern.clone().widening().skip(1)).is_some() {
-                    touched.all.set(pattern, true);
-                    touched.notable.set(pattern, true);
+            for pattern in self.index.tangled.within(&outer) {
+                for set in [&mut touched.all, &mut touched.notable, &mut touched.tangled] {
+                    set.set(pattern, true);
                 }
             }
         }
@@ -155,8 +183,8 @@ impl Ownership {
         }
     }
 
-    /// Works out one pattern's owners, and says whether it is notable.
-    fn settle(&mut self, pattern: &Pattern) -> bool {
+    /// Works out one pattern's owners, and says whether it is notable, and whether a claim covers it.
+    fn settle(&mut self, pattern: &Pattern) -> (bool, bool) {
         let cover = self.owners.nearest_claim(pattern.clone().widening().skip(1)).cloned().unwrap_or_default();
         let claimants = self.claimants.get(pattern);
         let announcers = if let Pattern::Exact(scope) = pattern { self.announcers.get(scope) } else { None };
@@ -171,11 +199,10 @@ impl Ownership {
             let owners = announcers.into_iter().flatten().filter(|name| cover.binary_search(name).is_ok());
             (&mut self.owners.announced, owners.cloned().collect())
         };
-        if owners.is_empty() {
-            return false;
+        let (notable, covered) = (owners.len() > 1 || !owners.is_empty() && owners != cover, !cover.is_empty());
+        if !owners.is_empty() {
+            table.insert(pattern.clone(), if notable { owners } else { cover });
         }
-        let notable = owners.len() > 1 || owners != cover;
-        table.insert(pattern.clone(), if notable { owners } else { cover });
-        notable
+        (notable, covered)
     }
 }

@@ -1,7 +1,7 @@
 //! One agent's routes: which patterns it needs, and which it can leave to a cover.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -25,8 +25,15 @@ pub struct Basis {
     pub statics: BTreeMap<Pattern, Vec<StaticHop>>,
     /// With one link or none.
     pub leaf: bool,
-    /// The neighbour that a leaf leaves everything else to.
-    pub summary: Option<Scope>,
+    /// The neighbours that its default leads to: a leaf's only one, or another agent's uplinks.
+    pub summary: Vec<Scope>,
+}
+
+impl Basis {
+    /// Whether it has a default though it has several links, and so needs routes to the owners that lie elsewhere.
+    pub fn has_exceptions(&self) -> bool {
+        !self.leaf && !self.summary.is_empty()
+    }
 }
 
 /// The owners that a table's routes lead to, and how many routes lead to each.
@@ -37,6 +44,8 @@ pub struct Table<'a> {
     pub basis: &'a Basis,
     pub ownership: &'a Ownership,
     pub ways: Ways<'a>,
+    /// The owners that the default does not stand in for.
+    pub exceptions: &'a HashSet<Scope>,
 }
 
 impl Table<'_> {
@@ -46,6 +55,9 @@ impl Table<'_> {
         let mut patterns: Vec<_> = statics.keys().flat_map(|outer| index.all.within(outer)).cloned().collect();
         if *leaf {
             patterns.extend(claims.iter().flat_map(|outer| index.notable.within(outer)).cloned());
+        } else if self.basis.has_exceptions() {
+            let loose = index.loose.iter().filter(|(owner, _)| self.exceptions.contains(*owner) || *owner == self.me);
+            patterns.extend(loose.flat_map(|(_, patterns)| patterns).chain(index.tangled.iter()).cloned());
         } else {
             patterns.extend(index.notable.iter().cloned());
         }
@@ -92,9 +104,9 @@ impl Table<'_> {
 
     fn route(&self, pattern: &Pattern) -> Option<Arc<Route>> {
         let statics = self.basis.statics.get(pattern);
-        let summary = self.basis.summary.as_ref().filter(|_| *pattern == Pattern::Any);
+        let summary = Some(&self.basis.summary).filter(|summary| *pattern == Pattern::Any && !summary.is_empty());
         let owners: &[Scope] = match summary {
-            Some(neighbour) => std::slice::from_ref(neighbour),
+            Some(neighbours) => neighbours,
             None => self.ownership.owners.get(pattern).map_or(&[], |owners| owners),
         };
         let needed = summary.is_some()
@@ -119,6 +131,9 @@ impl Table<'_> {
             return true;
         }
         let cover = covers().find(|cover| statics.contains_key(cover) || self.ownership.owners.get(cover).is_some());
+        if let (None, [owner], true) = (&cover, owners, self.basis.has_exceptions()) {
+            return !self.exceptions.contains(owner);
+        }
         let learned =
             cover.filter(|cover| !statics.contains_key(cover)).and_then(|cover| self.ownership.owners.get(&cover));
         match (owners, learned.map(|owners| &**owners)) {

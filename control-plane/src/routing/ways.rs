@@ -32,6 +32,12 @@ impl Way<'_> {
     }
 }
 
+/// Each neighbour, after its place in the order. Those that tie share a place.
+fn hops(ways: &[Way]) -> impl Iterator<Item = (usize, Id)> {
+    let places = ways.chunk_by(|a, b| a.rank() == b.rank()).enumerate();
+    places.flat_map(|(place, tied)| tied.iter().map(move |way| (place, way.neighbour)))
+}
+
 impl<'a> Ways<'a> {
     pub fn new(graph: &'a Graph, down: &'a Down, me: Id) -> Self {
         Self { graph, down, me, trees: graph.nodes[me].onward.iter().map(|_| Default::default()).collect() }
@@ -53,14 +59,25 @@ impl<'a> Ways<'a> {
 
     /// Whether, with every link up, both owners can be reached, by the same neighbours in the same order and ties.
     pub fn are_alike(&self, a: &Scope, b: &Scope) -> bool {
-        let hops = |owner| -> Vec<Vec<Id>> {
-            let ways = self.graph.id(owner).map(|owner| self.ranked(owner, false)).unwrap_or_default();
-            ways.chunk_by(|a, b| a.rank() == b.rank())
-                .map(|tied| tied.iter().map(|way| way.neighbour).collect())
-                .collect()
-        };
-        let first = hops(a);
-        !first.is_empty() && first == hops(b)
+        let [a, b] = [a, b].map(|owner| self.declared(owner));
+        !a.is_empty() && hops(&a).eq(hops(&b))
+    }
+
+    /// Those of `owners` that can be reached, but not by the same next hops as a route to all of `uplinks`.
+    pub fn unlike(&self, uplinks: &[Scope], owners: impl Iterator<Item = Id>) -> impl Iterator<Item = Id> {
+        // As an agent selects among several owners.
+        let mut default: Vec<_> = uplinks.iter().flat_map(|uplink| self.declared(uplink)).collect();
+        default.sort_by_key(|way| (way.neighbour, way.rank()));
+        default.dedup_by_key(|way| way.neighbour);
+        default.sort_by_key(Way::rank);
+        owners.filter(move |owner| {
+            let ways = self.ranked(*owner, false);
+            !ways.is_empty() && hops(&ways).ne(hops(&default))
+        })
+    }
+
+    fn declared(&self, owner: &Scope) -> Vec<Way<'_>> {
+        self.graph.id(owner).map(|owner| self.ranked(owner, false)).unwrap_or_default()
     }
 
     fn ranked(&self, owner: Id, live: bool) -> Vec<Way<'_>> {

@@ -64,7 +64,11 @@ fn event() -> impl Strategy<Value = Event> {
 }
 
 fn views(intent: &Intent, liveness: &Liveness) -> HashMap<Scope, View> {
-    let views = Router::default().step(intent.clone(), liveness);
+    views_by(Router::default(), intent, liveness)
+}
+
+fn views_by(mut router: Router, intent: &Intent, liveness: &Liveness) -> HashMap<Scope, View> {
+    let views = router.step(intent.clone(), liveness);
     views.into_iter().map(|(name, view)| (name, view.unwrap().0)).collect()
 }
 
@@ -74,8 +78,9 @@ proptest! {
     })]
 
     #[test]
-    fn incremental_views_equal_fresh_ones_and_the_model(history in vec(vec(event(), 1..4), 1..30)) {
-        let (mut intent, mut liveness, mut router) = (Intent::default(), Liveness::default(), Router::default());
+    fn incremental_views_equal_fresh_ones_and_the_model(history in vec(vec(event(), 1..4), 1..30), always_large: bool) {
+        let fresh = || Router { always_large, ..Router::default() };
+        let (mut intent, mut liveness, mut router) = (Intent::default(), Liveness::default(), fresh());
         AGENTS[..5].iter().for_each(|name| intent.join(name, None));
         let mut held = HashMap::new();
         for (now, events) in (1..).step_by(2).zip(history) {
@@ -98,7 +103,7 @@ proptest! {
                     held.insert(name, copy);
                 }
             }
-            prop_assert_eq!(&held, &views(&intent, &liveness));
+            prop_assert_eq!(&held, &views_by(fresh(), &intent, &liveness));
             let scopes: Vec<Scope> = SCOPES.iter().chain(AGENTS).map(|scope| named(scope)).collect();
             for (me, view) in &held {
                 let model = model::Model { intent: &intent, liveness: &liveness, me };
@@ -162,4 +167,21 @@ fn a_leaf_holds_only_its_own_routes_and_its_scopes_concern_no_one_else() {
     patterns.sort_unstable();
     assert_eq!((name.as_str(), patterns), ("leaf7", vec!["*", "*.leaf7", "leaf7", "pump.leaf7"]));
     assert_eq!(choices(view, "leaf7", "leaf8"), [("hub".into(), 1)]);
+}
+
+#[test]
+fn in_a_large_network_an_agent_with_uplinks_holds_only_what_lies_elsewhere() {
+    let mut intent = Intent::default();
+    intent.join("east", None);
+    intent.join("west", Some("east"));
+    for number in 0..limits::FULL_TABLES {
+        intent.join(&format!("plant{number}"), Some("east"));
+        intent.at(1, Change::AddLink(link(&format!("plant{number}"), "west", 1))).unwrap();
+    }
+    intent.join("line", Some("plant7"));
+    let view = &views(&intent, &Liveness::default())["plant7"];
+    let mut patterns: Vec<_> = view.routes.values().map(|route| route.pattern.as_str()).collect();
+    patterns.sort_unstable();
+    assert_eq!(patterns, ["*", "*.east", "*.line", "*.plant7", "*.west", "east", "line", "plant7", "west"]);
+    assert_eq!(choices(view, "plant7", "pump.plant8"), [("east".into(), 1), ("west".into(), 1)]);
 }

@@ -53,8 +53,8 @@ impl Model<'_> {
         let mut expected: Vec<String> =
             longest.iter().flat_map(statics).filter(|via| self.cost(me, via).is_some()).map(Scope::to_string).collect();
         assert_eq!(choices.iter().filter(|choice| choice.is_static()).count(), expected.len(), "{me} to {scope}");
-        if route.is_some_and(|route| route.summary) {
-            assert_eq!(self.intent.links.keys().filter(|(a, b)| a == me || b == me).count(), 1);
+        let summary = route.is_some_and(|route| route.summary);
+        if summary && self.intent.links.keys().filter(|(a, b)| a == me || b == me).count() == 1 {
             return assert_eq!(choices.len(), 1);
         }
         // A cover stands in for a route by declared topology, so order is compared only with every link up.
@@ -65,6 +65,10 @@ impl Model<'_> {
             if !expected.contains(&neighbour) {
                 expected.push(neighbour);
             }
+        }
+        // What leads nowhere is left to the uplinks, which refuse it.
+        if summary && expected.is_empty() {
+            return;
         }
         let chosen: Vec<_> = choices.iter().map(|choice| choice.neighbour.to_owned()).collect();
         assert!(
