@@ -4,7 +4,12 @@ mod forwarding;
 mod model;
 
 use overlay_proto::{Selection, Timestamp};
-use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+use proptest::{
+    collection::vec,
+    prelude::*,
+    sample::{Index as Pick, select},
+    test_runner::RngSeed,
+};
 
 use super::*;
 use crate::{
@@ -20,7 +25,9 @@ const SCOPES: &[&str] = &["x.a", "x.b.a", "x.c.b.a", "x.s.a", "x.e", "x.f.e", "x
 enum Event {
     Change(Change),
     Join(&'static str),
-    Down(Vec<(&'static str, &'static str)>),
+    /// These pick among the links that exist, so they always have an effect.
+    Down(Vec<Pick>),
+    Recost(Pick, u32, u32),
 }
 
 fn event() -> impl Strategy<Value = Event> {
@@ -59,7 +66,8 @@ fn event() -> impl Strategy<Value = Event> {
     prop_oneof![
         16 => change.prop_map(Event::Change),
         2 => agent().prop_map(Event::Join),
-        2 => vec((agent(), agent()), 0..8).prop_map(Event::Down),
+        2 => vec(any::<Pick>(), 0..3).prop_map(Event::Down),
+        3 => (any::<Pick>(), 1..4u32, 1..4u32).prop_map(|(link, cost, back)| Event::Recost(link, cost, back)),
     ]
 }
 
@@ -78,18 +86,31 @@ proptest! {
     })]
 
     #[test]
-    fn incremental_views_equal_fresh_ones_and_the_model(history in vec(vec(event(), 1..4), 1..30), always_large: bool) {
+    fn incremental_views_equal_fresh_ones_and_the_model(
+        start in vec((select(&AGENTS[..5]), select(&AGENTS[..5])), 0..7),
+        history in vec(vec(event(), 1..4), 1..20),
+        always_large: bool,
+    ) {
         let fresh = || Router { always_large, ..Router::default() };
         let (mut intent, mut liveness, mut router) = (Intent::default(), Liveness::default(), fresh());
         AGENTS[..5].iter().for_each(|name| intent.join(name, None));
+        start.into_iter().for_each(|(from, to)| drop(intent.at(1, Change::AddLink(link(from, to, 1)))));
         let mut held = HashMap::new();
         for (now, events) in (1..).step_by(2).zip(history) {
             for event in events {
+                let links: Vec<_> = intent.links.keys().cloned().collect();
+                let pick = |pick: &Pick| (!links.is_empty()).then(|| pick.get(&links).clone());
                 match event {
                     // Many random changes make no sense, and are refused.
                     Event::Change(change) => drop(intent.at(now, change)),
                     Event::Join(name) => intent.join(name, None),
-                    Event::Down(links) => liveness.down = links.iter().map(|(a, b)| (named(a), named(b))).collect(),
+                    Event::Down(picks) => liveness.down = picks.iter().filter_map(pick).collect(),
+                    Event::Recost(which, cost, back) => {
+                        if let Some((from, to)) = pick(&which) {
+                            let settings = LinkSettings { reverse_cost: Some(back), ..link(from.as_str(), to.as_str(), cost) };
+                            drop(intent.at(now, Change::SetLink(settings)));
+                        }
+                    }
                 }
             }
             for (name, altered) in router.step(intent.clone(), &liveness) {
