@@ -2,9 +2,9 @@
 
 use std::{collections::HashMap, ffi::OsString, path::Path, sync::Arc};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use clap::Parser;
-use futures_util::future::try_join_all;
+use futures_util::future::{select_all, try_join_all};
 use overlay_agent::{Agent, Options};
 use overlay_daemon::{Daemon, Status};
 use overlay_proto::{
@@ -50,22 +50,27 @@ impl Fleet {
         Ok(Self(fleet))
     }
 
-    /// Waits until every agent's table in force has a way for `scope`.
-    pub async fn learn(&self, scope: &Scope) -> anyhow::Result<()> {
-        for Running { name, view, .. } in &self.0 {
-            view.clone().wait_for(|view| next_hop(view, name, scope).is_some()).await?;
-        }
-        Ok(())
-    }
-
-    /// Follows the tables hop by hop from every agent.
-    pub fn check(&self, scope: &Scope, owner: &Scope) -> anyhow::Result<()> {
-        let hop = |Running { name, view, .. }: &Running| next_hop(&view.borrow(), name, scope);
-        let hops: HashMap<_, _> = self.0.iter().map(|agent| (agent.name.as_str(), hop(agent))).collect();
-        for start in hops.keys() {
-            let path = std::iter::successors(Some(*start), |at| hops[at].as_deref().filter(|next| next != at));
-            let end = path.take(hops.len()).last().and_then(|end| hops[end].as_deref().filter(|next| *next == end));
-            ensure!(end == Some(owner.as_str()), "from {start}, the tables lead {scope} to {end:?} and not to {owner}");
+    /// Waits until the tables in force lead `scope` to `owner`, hop by hop from every agent.
+    pub async fn learn(&self, scope: &Scope, owner: &Scope) -> anyhow::Result<()> {
+        let mut views: HashMap<_, _> = self.0.iter().map(|agent| (agent.name.as_str(), agent.view.clone())).collect();
+        for start in &self.0 {
+            loop {
+                let (mut path, mut arrived) = (vec![start.name.clone()], false);
+                while let Some(at) = path.last().filter(|_| !arrived) {
+                    let view = views.get_mut(at.as_str()).context("a table leads to an unknown agent")?;
+                    match next_hop(&view.borrow_and_update(), at, scope).map(|next| next.parse()).transpose()? {
+                        Some(next) if next == *at && next == *owner => arrived = true,
+                        Some(next) if !path.contains(&next) => path.push(next),
+                        _ => break,
+                    }
+                }
+                if arrived {
+                    break;
+                }
+                // Each copy remembers which view the walk saw.
+                let changes = path.iter().map(|name| views[name.as_str()].clone());
+                select_all(changes.map(|mut view| Box::pin(async move { view.changed().await }))).await.0?;
+            }
         }
         Ok(())
     }

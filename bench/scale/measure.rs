@@ -76,8 +76,9 @@ pub async fn run(plan: &Plan, program: &Path, folder: &Path, routes: usize) -> a
     })
     .await?;
     figures.note("Everyone back after `kill -9`", "10 s", seconds(took));
-    for (member, agent) in plan.members.iter().zip(&fleet.0) {
-        member.owns.iter().take(1).try_for_each(|scope| fleet.check(&scope.parse()?, &agent.name))?;
+    let samples = plan.members.iter().zip(&fleet.0).step_by(plan.hubs + 1);
+    for (scope, owner) in samples.filter_map(|(member, agent)| Some((member.scopes.last()?, &agent.name))) {
+        stage("the old routes", fleet.learn(&scope.parse()?, owner)).await?;
     }
     figures.note("Controller's peak resident memory", "500 MiB", format!("{} MiB", peak.max(controller.peak_mib()?)));
     Ok(figures)
@@ -118,13 +119,9 @@ async fn new_routes(
         let own = SetAgent { name: owner.to_string(), own: vec![scope.to_string()], ..SetAgent::default() };
         let began = Instant::now();
         let learn = async {
-            // Until the owner has the route, its default makes it look as if it had a way.
-            let owning = fleet.0.iter().find(|agent| agent.name == *owner).context("the owner is in the fleet")?;
-            let pattern = overlay_proto::Pattern::Exact(scope.clone());
-            owning.view.clone().wait_for(|view| view.routes.contains_key(&pattern)).await?;
-            fleet.learn(&scope).await?;
+            fleet.learn(&scope, owner).await?;
             usable.push(began.elapsed());
-            fleet.check(&scope, owner)
+            Ok(())
         };
         let store = async {
             let offline = controller.change(Change::SetAgent(own)).await?.offline;

@@ -2,17 +2,22 @@
 //!
 //! A round takes in everything that happened before it began, so a burst of changes costs few rounds.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
 };
 
+use futures_util::FutureExt;
 use overlay_proto::{Edits, Endpoint, Scope};
 use parking_lot::Mutex;
 use prometheus::Histogram;
 use tokio::{
     sync::{Notify, watch},
-    time::{Instant, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 
 use super::{Session, Sessions, update::Edition};
@@ -20,6 +25,14 @@ use crate::{
     raft::Replica,
     routing::{Owners, Router},
 };
+
+/// One change makes up to this many rounds follow each other at once. More are a burst.
+const BURST: u32 = 3;
+/// In a burst, the pause after a round is this many times its length, which leaves the processor to the agents'
+/// handshakes and spares hubs an update for each of them.
+const PAUSE_FACTOR: u32 = 3;
+/// Keeps a new route prompt even then.
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Cheap to clone.
 #[derive(Clone, Default)]
@@ -55,7 +68,9 @@ impl Reflector {
     pub async fn run(&self, replica: &Replica, computation: &Histogram) -> anyhow::Error {
         let (mut router, mut intents) = (Router::default(), replica.subscribe());
         let mut controllers = Arc::default();
+        let mut streak = 0;
         loop {
+            let began = Instant::now();
             let number = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
             let intent = intents.borrow_and_update().clone();
             self.sessions.reconcile(|| replica.applied());
@@ -86,9 +101,17 @@ impl Reflector {
                     session.offer(edition);
                 }
             }
-            tokio::select! {
-                () = self.wanted.notified() => {}
-                Ok(()) = intents.changed() => {}
+            let mut news = pin!(async {
+                tokio::select! {
+                    () = self.wanted.notified() => {}
+                    Ok(()) = intents.changed() => {}
+                }
+            });
+            streak = if news.as_mut().now_or_never().is_some() { BURST.min(streak + 1) } else { 0 };
+            match streak {
+                0 => news.await,
+                BURST => sleep(LONGEST_PAUSE.min(began.elapsed() * PAUSE_FACTOR)).await,
+                _ => {}
             }
         }
     }

@@ -98,20 +98,18 @@ impl Router {
             let flipped = review_exceptions(exceptions, basis, &ways, &graph, (!everyone).then_some(&rewired));
             let table = Table { me, basis, ownership: &self.ownership, ways, exceptions };
 
-            let mut patterns = table.concerns(&touched.index);
-            patterns.extend(touched.owned.get(me).into_iter().flatten().cloned());
-            for loose in [&index.loose, &touched.index.loose] {
-                patterns.extend(flipped.iter().filter_map(|owner| loose.get(owner)).flatten().cloned());
-            }
-            if afresh || rewired.ends.contains(me) {
-                patterns.extend(table.concerns(index));
-            }
+            // A pattern may come twice, which costs less than sorting them.
+            let mut patterns = if afresh || rewired.ends.contains(me) { table.concerns(index) } else { Vec::new() };
             if afresh {
                 patterns.extend(view.routes.keys().chain(basis.statics.keys()).chain(basis.claims.iter()).cloned());
                 patterns.extend(agent.scopes().cloned().map(Pattern::Exact).chain([Pattern::Any]));
+            } else {
+                patterns.extend(table.concerns(&touched.index));
+                patterns.extend(touched.owned.get(me).into_iter().flatten().cloned());
+                for loose in [&index.loose, &touched.index.loose] {
+                    patterns.extend(flipped.iter().filter_map(|owner| loose.get(owner)).flatten().cloned());
+                }
             }
-            patterns.sort_unstable();
-            patterns.dedup();
             let edits = table.decide(patterns, &stale, view, wanted);
             let mut changed = !edits.routes.is_empty() || !edits.paths.is_empty();
             changed |= policy.share(me, &basis.claims, clients, view, afresh);

@@ -4,7 +4,7 @@ use std::{cmp::Ordering, collections::BTreeSet};
 
 use overlay_proto::Pattern;
 
-/// Sorts by labels from the right, so that all a pattern covers comes straight after it.
+/// Sorts by characters from the right, with the dot first, so that all a pattern covers comes straight after it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 struct Nested(Pattern);
 
@@ -16,15 +16,14 @@ impl Ord for Nested {
             (Any, _) => Ordering::Less,
             (_, Any) => Ordering::Greater,
             (Exact(a) | Below(a), Exact(b) | Below(b)) => {
-                let labels = a.as_str().as_bytes().rsplit(is_dot).cmp(b.as_str().as_bytes().rsplit(is_dot));
-                labels.then(matches!(self.0, Below(_)).cmp(&matches!(other.0, Below(_))))
+                let (a, b) = (a.as_str().as_bytes(), b.as_str().as_bytes());
+                let first_difference = a.iter().rev().zip(b.iter().rev()).find(|(a, b)| a != b);
+                let names =
+                    first_difference.map_or(a.len().cmp(&b.len()), |(a, b)| (*a != b'.', a).cmp(&(*b != b'.', b)));
+                names.then(matches!(self.0, Below(_)).cmp(&matches!(other.0, Below(_))))
             }
         }
     }
-}
-
-fn is_dot(byte: &u8) -> bool {
-    *byte == b'.'
 }
 
 impl PartialOrd for Nested {
@@ -65,5 +64,21 @@ impl PatternSet {
 impl FromIterator<Pattern> for PatternSet {
     fn from_iter<I: IntoIterator<Item = Pattern>>(patterns: I) -> Self {
         Self(patterns.into_iter().map(Nested).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_that_only_ends_alike_is_not_within() {
+        let parse = |text: &str| text.parse::<Pattern>().unwrap();
+        let all = ["*", "a", "*.a", "x-a", "xa", "x.a", "*.x.a", "y-x.a", "y.x.a", "*.x-a", "b"].map(parse);
+        let set: PatternSet = all.iter().cloned().collect();
+        for outer in &all {
+            let covered: BTreeSet<_> = all.iter().filter(|inner| outer.covers(inner)).collect();
+            assert_eq!(set.within(outer).collect::<BTreeSet<_>>(), covered, "{outer}");
+        }
     }
 }
