@@ -51,7 +51,7 @@ impl IdleRoutes {
         for (via, idle) in &*self.lapsed.lock() {
             if view.neighbours.get(via.as_str()).is_some_and(|neighbour| neighbour.idle_routes.contains(idle))
                 && let Ok(pattern) = idle.pattern.parse::<Pattern>()
-                && let Some(route) = view.to_mut().routes.get_mut(&pattern)
+                && let Some(route) = view.to_mut().routes.get_mut(&pattern).map(Arc::make_mut)
             {
                 route.statics.iter_mut().filter(|hop| hop.neighbour == *via).for_each(|hop| hop.expires_at = 1);
             }
