@@ -139,7 +139,9 @@ impl Case<'_> {
         trail.passed.push(me.clone());
         for way in ways {
             // A refusal by the destination holds on every way, except one that leads to another owner.
-            let other_owner = |at: &String| route.owners.len() > 1 && way.choice.path.last().is_some_and(|o| o != at);
+            let other_owner = |at: &String| {
+                route.owners.len() > 1 && !route.summary && way.choice.path.last().is_some_and(|o| o != at)
+            };
             let mut refusals = failures.iter().filter_map(|walk| walk.refusal.as_ref());
             let hopeless = refusals.any(|refusal| refusal.cause() == Cause::NoReceiver && !other_owner(&refusal.at));
             let outcome = match &taken {
