@@ -65,7 +65,7 @@ impl Controller {
 
     /// Returns once every connected agent that the change affects has it on disk.
     pub async fn change(&self, change: Change) -> anyhow::Result<ChangeReply> {
-        let request = ChangeRequest { timeout_ms: CALL_MS, force: false, change: Some(change) };
+        let request = ChangeRequest { timeout_ms: CALL_MS, change: Some(change), ..ChangeRequest::default() };
         let reply = self.admin.clone().change(request).await?.into_inner();
         ensure!(reply.late.is_empty(), "{} agents did not apply a change in time", reply.late.len());
         Ok(reply)
