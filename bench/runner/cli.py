@@ -19,7 +19,13 @@ ROOT = Path(__file__).resolve().parents[2]
 BINARIES = ("overlay-agent", "overlay-controller", "overlayctl")
 # Holds the network namespace that the runner started in, once it has left it.
 OUTER_NAMESPACE = "OVERLAY_BENCH_OUTER_NAMESPACE"
-DEBIAN_PACKAGES = {"nft": "nftables", "ip": "iproute2", "ss": "iproute2", "setpriv": "util-linux", "unshare": "util-linux"}
+DEBIAN_PACKAGES = {
+    "nft": "nftables",
+    "ip": "iproute2",
+    "ss": "iproute2",
+    "setpriv": "util-linux",
+    "unshare": "util-linux",
+}
 
 
 def positive(text: str) -> int:

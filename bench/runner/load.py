@@ -52,6 +52,8 @@ def wrk(lab: Lab, entrance: Entrance, *, page: str = "/small", connections: int 
     check_page(entrance, page)
     headers = entrance.headers | ({} if reuse else {"Connection": "close"})
     flags = [f"--header={name}: {value}" for name, value in headers.items()]
+    # A slow response is no error: under 64 large ones, a peer may starve a connection for seconds.
+    flags.append("--timeout=1m")
     flags += [f"-c{connections}", f"-t{min(connections, 2)}", f"-d{lab.seconds}s", f"--script={WRK_REPORT}"]
     output = run("wrk", *flags, f"http://{HOST}:{entrance.port}{entrance.prefix}{page}", seconds=lab.seconds)
     report = json.loads(output.splitlines()[-1])

@@ -24,7 +24,7 @@ const MAX_WINDOW: usize = record::MAX_DATA;
 /// Short of this, an acknowledgement waits for data to travel with. It must stay below the first window.
 const ACK_EVERY: u64 = FIRST_WINDOW as u64 / 2;
 /// On a shorter path, scheduling sets the pace and not distance.
-const LEAST_RTT: Duration = Duration::from_millis(3);
+const LEAST_RTT: Duration = Duration::from_micros(1500);
 
 #[derive(Debug)]
 pub struct Window {

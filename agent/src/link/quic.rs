@@ -22,7 +22,10 @@ use socket2::SockRef;
 use super::udp::{Batching, MAX_RECEIVE};
 
 /// How far MTU discovery goes. Much of the cost is per datagram, so jumbo frames and loopback gain by it.
-const MAX_DATAGRAM: u16 = 32_750;
+const MAX_DATAGRAM: u16 = 65_000;
+/// quinn takes a few bursts of loss for a black hole, and falls to the least MTU. Congestion does that too, so it
+/// searches again at once, and not after its default minute.
+const REDISCOVER_AFTER: Duration = Duration::from_millis(100);
 /// Absorbs a burst while the agent is busy. The kernel caps it at `net.core.rmem_max` and `wmem_max`.
 const SOCKET_BUFFER: usize = 4 << 20;
 /// A silent link is suspect long before this. It closes late, so that an outage doesn't flap it.
@@ -70,7 +73,7 @@ pub fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
 
 fn transport() -> Arc<TransportConfig> {
     let mut discovery = MtuDiscoveryConfig::default();
-    discovery.upper_bound(MAX_DATAGRAM);
+    discovery.upper_bound(MAX_DATAGRAM).black_hole_cooldown(REDISCOVER_AFTER);
     let mut transport = TransportConfig::default();
     transport
         .max_concurrent_bidi_streams(VarInt::from_u32(FIRST_STREAM_LIMIT as u32))
