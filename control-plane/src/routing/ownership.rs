@@ -29,6 +29,12 @@ impl Owners {
         self.nearest_claim(Pattern::Exact(scope.clone()).widening()).map_or(&[], |owners| owners)
     }
 
+    /// Whether this is an announced scope that every owner of the claim on it serves. It then needs no route of its
+    /// own, and a static route for that claim steers it too.
+    pub fn repeats_its_claim(&self, pattern: &Pattern) -> bool {
+        self.announced.get(pattern).is_some_and(|owners| Some(owners) == self.nearest_claim(pattern.clone().widening()))
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&Pattern, &Arc<[Scope]>)> {
         self.claimed.iter().chain(&self.announced)
     }

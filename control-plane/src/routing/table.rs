@@ -126,6 +126,9 @@ impl Table<'_> {
     /// Whether traffic for another agent's pattern goes the same way without a route of its own.
     fn is_implied(&self, pattern: &Pattern, owners: &[Scope]) -> bool {
         let Basis { claims, statics, leaf, .. } = self.basis;
+        if self.ownership.owners.repeats_its_claim(pattern) {
+            return true;
+        }
         let covers = || pattern.clone().widening().skip(1);
         if *leaf && !claims.covers(pattern) && !covers().any(|cover| statics.contains_key(&cover)) {
             return true;

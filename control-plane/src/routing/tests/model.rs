@@ -41,7 +41,11 @@ impl Model<'_> {
         let statics = |pattern: &Pattern| -> Vec<&Scope> {
             self.intent.routes.keys().filter(|key| (&key.0, &key.1) == (me, pattern)).map(|key| &key.2).collect()
         };
-        let has_route = |pattern: &Pattern| !self.owners(pattern).is_empty() || !statics(pattern).is_empty();
+        let is_learned = |pattern: &Pattern| match self.owners(pattern) {
+            owners if self.claimants(pattern).is_empty() && owners == self.claimants_of(scope) => owners.contains(me),
+            owners => !owners.is_empty(),
+        };
+        let has_route = |pattern: &Pattern| is_learned(pattern) || !statics(pattern).is_empty();
         let longest = Pattern::Exact(scope.clone()).widening().find(has_route);
         let owners = longest.as_ref().map(|pattern| self.owners(pattern)).unwrap_or_default();
         let choices = match route.map(|route| view.select(me, route, now)) {
