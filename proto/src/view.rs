@@ -113,6 +113,13 @@ impl View {
     }
 }
 
+impl wire::Neighbour {
+    /// Its endpoints, and the addresses that the controller found for them.
+    pub fn dialled_at(&self) -> impl Iterator<Item = &String> {
+        self.endpoints.iter().chain(self.resolved.iter().map(|target| &target.endpoint))
+    }
+}
+
 fn differing<K: Hash + Eq + Clone, V: PartialEq + Clone>(old: &HashMap<K, V>, new: &HashMap<K, V>) -> Vec<K> {
     if old.ptr_eq(new) {
         return Vec::new();

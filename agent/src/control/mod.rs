@@ -69,7 +69,8 @@ impl Standing {
                     kept
                 }
             };
-        let enrolled_at = reply.neighbours.iter().filter(|n| n.parent).flat_map(|n| n.endpoints.clone()).collect();
+        let parent = reply.neighbours.iter().filter(|n| n.parent);
+        let enrolled_at = parent.flat_map(|n| n.dialled_at().cloned()).collect();
         let (key, authority) = (Key::from_pkcs8(&key)?, reply.authority.into());
         let identity = Identity { key, certificate: reply.certificate.into(), authority };
         let snapshot = store::load::<Snapshot>(data).or_else(|error| match error.downcast_ref::<UnknownVersion>() {

@@ -238,7 +238,7 @@ async fn dial(links: Arc<Links>, link: Arc<Link>) -> anyhow::Result<Connection> 
     // A wrong endpoint for the parent could never be corrected, since the correction has to come over this link.
     if declared.parent && *links.context.uplink.borrow() == Uplink::Lost {
         let untried: Vec<_> =
-            links.enrolled_at.iter().filter(|old| !declared.endpoints.contains(old)).cloned().collect();
+            links.enrolled_at.iter().filter(|old| declared.dialled_at().all(|known| known != *old)).cloned().collect();
         declared.endpoints.extend(untried);
     }
     let expect = Expect::Agent(links.identity.network(), link.name.clone());

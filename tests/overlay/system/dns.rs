@@ -8,7 +8,7 @@ use std::{
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use crate::harness::*;
+use crate::{cluster::members::Members, harness::*};
 
 const LINK: &str = "_overlay._udp.cloud.example";
 const CLOUD_ECHO: &str = "(cloud.example)/echo";
@@ -285,7 +285,7 @@ fn a_scopes_own_address_is_never_asked_for_even_as_a_target() {
 
 #[test]
 #[ignore = "needs dnsmasq"]
-fn an_invitation_carries_the_answer_for_an_agent_with_no_dns() {
+fn a_nested_agent_with_no_dns_enrols_and_outlives_a_wrong_answer() {
     let (mut central, none) = (Dns::absent(), Dns::absent());
     let net = Network::with(&central.flag());
     let cloud = net.agent("cloud.example").start();
@@ -293,7 +293,46 @@ fn an_invitation_carries_the_answer_for_an_agent_with_no_dns() {
     // An invitation waits only briefly for the controller's first answer.
     net.ctl("invite early.example --via cloud.example --endpoint srv:cloud.example");
     eventually("the name resolves", || net.json("link list")[0]["resolved"] != json!([]));
-    net.agent("plant.example").via(&cloud).invite("--endpoint srv:cloud.example").flags(none.flag()).start();
+    let mut plant =
+        net.agent("plant.example").via(&cloud).invite("--endpoint srv:cloud.example").flags(none.flag()).start();
+
+    // The correction can only come over the link that the wrong answer breaks.
+    let wrong = Port::free();
+    central.serve(&[srv(LINK, "a", &wrong, 0)]);
+    eventually("the wrong answer is taken", || net.json("link list")[0]["resolved"] == json!([wrong.to_string()]));
+    net.ctl("link set plant.example cloud.example --cost 2");
+    plant.restart();
+    plant.await_controller(true);
+}
+
+#[test]
+#[ignore = "needs dnsmasq"]
+fn a_cluster_shares_one_name_and_a_new_leader_keeps_the_last_good_answer() {
+    let (mut net, mut dns) = (Network::new(), Dns::with(&[]));
+    let mut members = Members::grow(&mut net, 3);
+    let cloud = net.agent("cloud.example").flags(dns.flag()).start();
+    net.ctl("invite plant.example");
+    (0..3).for_each(|number| members[number].kill());
+    let mut records = Vec::new();
+    for (number, address) in members.addresses.clone().iter().enumerate() {
+        members.start_with(&net, number, &format!("--advertise {address} --advertise srv:net.example {}", dns.flag()));
+        let port = address.rsplit_once(':').unwrap().1;
+        records.push(format!("srv-host=_overlay-ctl._tcp.net.example,a.hosts.example,{port},{number}"));
+    }
+    dns.serve(&[&records[..], &[srv(LINK, "a", &cloud.listen, 0)]].concat());
+    let leader = members.leader();
+    let mut profile = overlay_transport::Profile::load(&net.path("ctl/admin.toml")).unwrap();
+    profile.controllers = vec!["srv:net.example".parse().unwrap()];
+    net.write("srv.toml", profile.to_toml());
+    let ctl = format!("--profile srv.toml {}", dns.flag());
+    net.ctl(format!("link add plant.example cloud.example --endpoint srv:cloud.example {ctl}"));
+    let (link, good) = (|| net.json(format!("link list {ctl}"))[0].take(), json!([cloud.listen.to_string()]));
+    eventually("the name resolves", || link()["resolved"] == good);
+
+    members[leader].kill();
+    dns.serve(&records);
+    eventually("the new leader has asked", || link()["dns_error"].as_str().is_some_and(|e| e.contains("no records")));
+    assert_eq!(link()["resolved"], good);
 }
 
 #[test]
