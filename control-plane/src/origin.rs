@@ -1,6 +1,7 @@
 //! The ways that a store comes to be: founding a network, joining a cluster, restoring a backup, and recovering.
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
     time::Duration,
@@ -52,7 +53,8 @@ pub struct Origin {
 impl Origin {
     /// Opens the folder's store, which it makes or replaces first if the flags say so.
     pub(crate) async fn open(&self, folder: &Folder, me: &Member) -> anyhow::Result<(Store, Seat)> {
-        if !folder.has_store()? {
+        let is_new = !folder.has_store()?;
+        if is_new {
             let (seat, intent) = self.begin(folder, me).await?;
             folder.install(&Seat { recover_given: self.recover, ..seat }, intent.map(|intent| (intent, me.clone())))?;
         }
@@ -60,13 +62,16 @@ impl Origin {
         let context = || format!("cannot use the store in {}", path.display());
         let (mut seat, mut store) = (Seat::load(&path)?, Store::open(&path).await.with_context(context)?);
         ensure!(
-            self.restore.is_none() || self.restore == seat.restored_from,
+            self.restore.is_none() || seat.restored,
             "{} holds a network already: --restore needs an empty folder",
             folder.path().display()
         );
+        if self.restore.is_some() && !is_new {
+            tracing::warn!("--restore is ignored, since the folder holds a network already");
+        }
         let given_before = std::mem::replace(&mut seat.recover_given, self.recover);
         if self.recover && given_before {
-            tracing::warn!("--recover has acted already: to recover again, start once without it");
+            tracing::warn!("--recover is ignored, since the last start had it too: to recover, start once without it");
         } else if self.recover
             && let Some(intent) = salvage(&seat, me, store.remains().await.with_context(context)?).await?
         {
@@ -84,12 +89,13 @@ impl Origin {
     }
 
     async fn begin(&self, folder: &Folder, me: &Member) -> anyhow::Result<(Seat, Option<Intent>)> {
-        let mut intent = Intent::default();
+        let (mut intent, mut old_members) = (Intent::default(), BTreeMap::new());
         if self.init {
             intent.apply(Command { now: Timestamp::now().0, change: Change::Found(Authority::generate()?) })?;
             tracing::info!(data = %folder.path().display(), "founding a network");
         } else if let Some(file) = &self.restore {
-            intent = self.read_backup(file).with_context(|| format!("cannot restore {}", file.display()))?;
+            (intent, old_members) =
+                self.read_backup(file).with_context(|| format!("cannot restore {}", file.display()))?;
             tracing::info!(file = %file.display(), "restoring a network");
         } else {
             let text = self.join.clone().or_else(|| std::env::var(JOIN_VARIABLE).ok());
@@ -102,26 +108,47 @@ impl Origin {
             return Ok((join(invitation, &folder.joining_key()?, me).await?, None));
         }
         let root = Root::clone(intent.root.as_ref().context("the backup holds no network")?);
-        Ok((Seat { restored_from: self.restore.clone(), ..Seat::new(&Key::generate(), root) }, Some(intent)))
+        let seat = Seat { restored: self.restore.is_some(), ..Seat::new(&Key::generate(), root) };
+        ensure_replaceable(&seat, me, old_members).await?;
+        Ok((seat, Some(intent)))
     }
 
-    fn read_backup(&self, file: &Path) -> anyhow::Result<Intent> {
+    fn read_backup(&self, file: &Path) -> anyhow::Result<(Intent, BTreeMap<u64, Member>)> {
         Ok(envelope::open("the backup", &self.passphrase.read()?.decrypt(&fs::read(file)?)?)?)
     }
 }
 
+/// An old member that reaches a restored controller exits, so one that still runs would be rolled back.
+async fn ensure_replaceable(seat: &Seat, me: &Member, old: BTreeMap<u64, Member>) -> anyhow::Result<()> {
+    if old.values().flat_map(|member| &member.endpoints).any(|endpoint| me.endpoints.contains(endpoint)) {
+        let answers = Peers::new(seat.identity()?, me.clone(), old.clone()).ping(LAST_CALL).await;
+        if let Some(running) = first_endpoint(&old, |id| answers.contains_key(id)) {
+            bail!("cannot restore: the old member at {running} is running. Use --join or --recover, or stop it first");
+        }
+    }
+    Ok(())
+}
+
+fn first_endpoint(members: &BTreeMap<u64, Member>, which: impl Fn(&u64) -> bool) -> Option<&Endpoint> {
+    members.iter().filter(|(id, _)| which(id)).find_map(|(_, member)| member.endpoints.first())
+}
+
 /// The intent to start again from, unless the cluster still has its quorum.
-async fn salvage(seat: &Seat, me: &Member, remains: Remains) -> anyhow::Result<Option<Intent>> {
-    let Remains { mut intent, members, voters } = remains;
-    intent.cluster.removed.extend(members.keys().copied());
-    let peers = Peers::new(seat.identity()?, me.clone(), members);
+async fn salvage(seat: &Seat, me: &Member, mut remains: Remains) -> anyhow::Result<Option<Intent>> {
+    remains.intent.cluster.removed.extend(remains.members.keys().copied());
+    let (peers, voters) = (Peers::new(seat.identity()?, me.clone(), remains.members.clone()), &remains.voters);
     let answers = peers.ping(LAST_CALL).await;
     ensure!(!peers.removed.is_cancelled(), "cannot recover: the cluster has gone on without this controller");
     if voters.iter().filter(|id| **id == peers.id || answers.contains_key(id)).count() > voters.len() / 2 {
         tracing::warn!("--recover is ignored, since a quorum of the members is running");
         return Ok(None);
     }
-    Ok(Some(intent))
+    if let Some(ahead) =
+        first_endpoint(&remains.members, |id| answers.get(id).is_some_and(|pong| remains.is_behind(pong)))
+    {
+        bail!("cannot recover here: the member at {ahead} has later changes. Use --recover there");
+    }
+    Ok(Some(remains.intent))
 }
 
 async fn join(invitation: Invitation, key: &Key, me: &Member) -> anyhow::Result<Seat> {

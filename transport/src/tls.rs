@@ -7,7 +7,7 @@ use std::{
 };
 
 use rustls::{
-    CipherSuite, ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier,
+    CipherSuite, ClientConfig, ConfigBuilder, NamedGroup, RootCertStore, ServerConfig, WantsVerifier,
     client::{Resumption, WebPkiServerVerifier},
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, ServerName},
@@ -28,11 +28,12 @@ pub mod alpn {
     pub const NATIVE: &[u8] = b"overlay-client/1";
 }
 
-/// AES-128-GCM comes first, as the fastest suite on processors with AES instructions.
+/// AES-128-GCM and X25519 come first, as the fastest.
 pub(crate) static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but the faster AES-GCM with AVX2")]
     let mut provider = ring::default_provider();
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
     Arc::new(provider)
 });
 

@@ -80,8 +80,9 @@ impl Cluster for Members {
     async fn backup(&self, _: Request<BackupRequest>) -> Reply<Self::BackupStream> {
         let mut intent = self.0.read().await?;
         // The cluster that is restored from it has none of today's members.
-        intent.cluster.removed.extend(self.0.replica.roster().borrow().members.keys().copied());
-        let sealed = tokio::task::spawn_blocking(move || envelope::seal(&intent)).await;
+        let members = self.0.replica.roster().borrow().members.clone();
+        intent.cluster.removed.extend(members.keys().copied());
+        let sealed = tokio::task::spawn_blocking(move || envelope::seal(&(intent, members))).await;
         let bytes = sealed.map_err(|error| Status::internal(error.to_string()))??;
         let parts: Vec<_> = bytes.chunks(PIECE_BYTES).map(|part| BackupPart { bytes: part.to_vec() }).collect();
         tracing::info!(bytes = bytes.len(), "an operator took a backup");

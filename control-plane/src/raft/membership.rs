@@ -36,7 +36,11 @@ impl Replica {
             fault = self.keep_up() => fault,
             fault = self.keep_in_touch() => fault,
             () = self.peers.removed.cancelled() => {
-                anyhow!("this controller was removed from its cluster: to join again, empty its folder and use --join")
+                anyhow!(
+                    "this controller was removed from its cluster, or replaced by one that was recovered or restored. \
+                     If it was replaced, keep its folder, which may hold later changes. To join again, use an empty \
+                     folder and --join"
+                )
             }
         }
     }

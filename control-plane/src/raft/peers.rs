@@ -11,6 +11,7 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use futures_util::future::{join_all, select_ok};
 use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest};
+use openraft::type_config::alias::LogIdOf;
 use overlay_proto::{
     Endpoint, WIRE_VERSION,
     wire::{RaftCall, RaftReply, raft_client::RaftClient},
@@ -42,6 +43,7 @@ pub enum Message {
 pub struct Pong {
     pub leads: bool,
     pub applied: u64,
+    pub(super) last_log: Option<LogIdOf<super::Types>>,
     pub release: String,
 }
 

@@ -127,7 +127,8 @@ impl Replica {
     }
 
     pub(super) fn pong(&self) -> Pong {
-        Pong { leads: self.lead().is_ok(), applied: self.standing().applied, release: RELEASE.into() }
+        let last_log = self.raft.data_metrics().borrow_watched().last_log;
+        Pong { leads: self.lead().is_ok(), applied: self.standing().applied, last_log, release: RELEASE.into() }
     }
 
     /// Asks every member how it stands, which needs no quorum.

@@ -1,22 +1,18 @@
 //! Who this member is, and making a store: for a new cluster of one, or for a member that joins.
 
-use std::{
-    collections::BTreeMap,
-    fs, io,
-    os::unix::fs::DirBuilderExt,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeMap, fs, io, os::unix::fs::DirBuilderExt, path::Path};
 
 use anyhow::Context;
-use openraft::RaftLogReader;
+use openraft::{RaftLogReader, type_config::alias::LogIdOf};
 use overlay_proto::{Endpoint, Key, sha256};
 use overlay_transport::{Identity, Role};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    SNAPSHOT, envelope,
+    SNAPSHOT, Types, envelope,
     log::Log,
     machine::{Machine, State},
+    peers::Pong,
 };
 use crate::{
     authority::Authority,
@@ -45,14 +41,14 @@ pub struct Seat {
     pub first_members: BTreeMap<u64, Member>,
     /// Whether the last start had `--recover`, which acts only when it is newly given.
     pub recover_given: bool,
-    /// The `--restore` that made the folder.
-    pub restored_from: Option<PathBuf>,
+    /// Whether `--restore` made the folder.
+    pub restored: bool,
 }
 
 impl Seat {
     pub fn new(key: &Key, root: Root) -> Self {
         let key = Hex(key.pkcs8().to_vec());
-        Self { key, root, first_members: BTreeMap::new(), recover_given: false, restored_from: None }
+        Self { key, root, first_members: BTreeMap::new(), recover_given: false, restored: false }
     }
 
     /// The seat is written last, so a store that has one is whole.
@@ -90,6 +86,14 @@ pub struct Remains {
     pub intent: Intent,
     pub members: BTreeMap<u64, Member>,
     pub voters: Vec<u64>,
+    last_log: Option<LogIdOf<Types>>,
+}
+
+impl Remains {
+    /// Whether the member that answered has a later log, and so may hold changes that this one lacks.
+    pub fn is_behind(&self, other: &Pong) -> bool {
+        other.last_log > self.last_log
+    }
 }
 
 /// A store that is open, but not running.
@@ -114,6 +118,11 @@ impl Store {
         }
         let membership = &state.meta.last_membership;
         let members = membership.nodes().map(|(id, member)| (*id, member.clone())).collect();
-        Ok(Remains { members, voters: membership.voter_ids().collect(), intent: state.intent })
+        Ok(Remains {
+            members,
+            voters: membership.voter_ids().collect(),
+            intent: state.intent,
+            last_log: state.meta.last_log_id,
+        })
     }
 }

@@ -146,3 +146,32 @@ fn a_backup_brings_the_network_back_but_only_with_its_passphrase() {
     restored.restart();
     assert_eq!(net.json("token list"), tokens);
 }
+
+#[test]
+fn a_restore_is_refused_while_the_old_cluster_runs() {
+    let mut net = Network::new();
+    let mut members = Members::grow(&mut net, 3);
+    net.write("passphrase", "correct horse");
+    net.ctl("cluster backup net.backup --passphrase-file passphrase");
+    let later = net.allow("a.example", "(b.example)/x");
+    members[0].kill();
+    let flags = format!("--data other --listen {} --restore net.backup --passphrase-file passphrase", net.listen);
+    net.program(CONTROLLER).words(flags).run().fails(&["old member", "is running"]);
+    assert!(!row(&net.json("grant list"), &[("id", &later)]).is_null());
+}
+
+#[test]
+fn recovery_is_refused_where_another_survivor_is_ahead() {
+    let mut net = Network::new();
+    let mut members = Members::grow(&mut net, 5);
+    members[4].kill();
+    let later = net.allow("a.example", "(b.example)/x");
+    // With three left, the next change needs member 3, which then has both.
+    members[2].kill();
+    net.allow("a.example", "(b.example)/y");
+    [0, 1].into_iter().for_each(|number| members[number].kill());
+    let address = format!("--data ctl4 --listen {} --recover", Port::free());
+    net.program(CONTROLLER).words(address).run().fails(&["later changes"]);
+    members.start_with(&net, 3, "--recover");
+    assert!(!row(&net.json("grant list"), &[("id", &later)]).is_null());
+}
