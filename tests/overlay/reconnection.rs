@@ -63,24 +63,33 @@ fn a_scope_withdrawn_while_an_agent_is_down_leaves_no_ghost() {
     assert_eq!(site.net.trace_error("cloud.example", "(ghost.example)")["cause"], "no_route");
 }
 
-/// `hub` opens a connection to `island`, which dials it through a NAT with this much memory.
-fn reach_in_after_silence(memory: Duration, idle: &str, silence: Duration) -> usize {
+/// `hub` reaches `island`, which dials it through a NAT with this much memory. Gives how often the NAT forgot.
+fn through_a_nat(memory_ms: u64, idle: &str, visit: impl FnOnce(&Port)) -> usize {
     let (net, echo, port) = (Network::new(), Backend::echo(), Port::free());
     let hub = net.agent("hub").forward(&port, "(island)/echo").start();
     let _island = net.agent("island").expose("/echo", &echo).start();
-    let nat = Relay::forgetting(&hub.listen, memory);
+    let nat = Relay::forgetting(&hub.listen, Duration::from_millis(memory_ms));
     net.ctl(format!("link add island hub --idle {idle} --endpoint {nat}"));
     net.allow("hub", "(island)/echo");
-    port.connect().ping();
-    thread::sleep(silence);
-    port.connect().ping();
+    visit(&port);
     nat.forgotten()
 }
 
 #[test]
 fn traffic_gets_in_through_a_nat_that_forgets_idle_mappings() {
-    let seconds = Duration::from_secs_f32;
-    assert_eq!(reach_in_after_silence(seconds(4.0), "1h", seconds(5.0)), 0, "an open link keeps its mapping");
-    assert!(reach_in_after_silence(seconds(1.5), "200ms", seconds(2.5)) > 0, "an idle link is dialled again");
-    assert!(reach_in_after_silence(seconds(0.4), "1h", seconds(2.6)) > 0, "an open link moves to a new mapping");
+    let silence = || thread::sleep(Duration::from_secs(5));
+    let twice = |port: &Port| {
+        port.connect().ping();
+        silence();
+        port.connect().ping();
+    };
+    assert_eq!(through_a_nat(4000, "1h", twice), 0, "an open link keeps its mapping");
+    assert!(through_a_nat(2000, "200ms", twice) > 0, "an idle link is dialled again");
+    let throughout = |port: &Port| {
+        let stream = port.connect();
+        stream.ping();
+        silence();
+        stream.ping();
+    };
+    assert!(through_a_nat(400, "1h", throughout) > 0, "an open connection moves to a new mapping");
 }
