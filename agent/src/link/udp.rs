@@ -8,7 +8,10 @@ use std::{
     io::{self, IoSliceMut},
     net::{IpAddr, SocketAddr},
     pin::Pin,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
 };
 
@@ -28,6 +31,10 @@ pub const MAX_RECEIVE: u16 = 65_527;
 const RECEIVE_BATCH: usize = 4;
 /// quinn's runs are this long when it has more to send.
 const FULL_RUN: usize = 10;
+/// Datagrams over this size cross only loopback. Each connection keeps a buffer for its longest run of them, so once
+/// one has arrived, runs are cut to `SHORT_RUN`. Those of other peers are joined again here.
+const HUGE: usize = 16 << 10;
+const SHORT_RUN: usize = 2;
 
 /// What the datagrams of one send have in common.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -52,6 +59,7 @@ pub struct Batching {
     socket: Arc<dyn AsyncUdpSocket>,
     held: Mutex<Held>,
     flusher: AtomicWaker,
+    full_run: AtomicUsize,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -68,7 +76,7 @@ impl Batching {
                 }
             });
             let task = AbortOnDropHandle::new(tokio::spawn(flush));
-            Self { socket, held: Mutex::default(), flusher: AtomicWaker::new(), _task: task }
+            Self { socket, held: Mutex::default(), flusher: AtomicWaker::new(), full_run: FULL_RUN.into(), _task: task }
         })
     }
 
@@ -118,7 +126,7 @@ impl AsyncUdpSocket for Batching {
         let Transmit { destination, ecn, src_ip, mut contents, segment_size } = *transmit;
         let run = Run { destination, ecn, src_ip, segment: segment_size.unwrap_or(contents.len()).max(1) };
         let room = self.per_send(run.segment);
-        let more_to_come = contents.len() == run.segment * FULL_RUN;
+        let more_to_come = contents.len() == run.segment * self.full_run.load(Relaxed);
         let mut held = self.held.lock();
         match held.run {
             Some(open) if open.destination != destination && segment_size.is_none() => {
@@ -153,7 +161,11 @@ impl AsyncUdpSocket for Batching {
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
         let count = bufs.len().min(RECEIVE_BATCH);
-        self.socket.poll_recv(cx, &mut bufs[..count], meta)
+        let received = ready!(self.socket.poll_recv(cx, &mut bufs[..count], meta))?;
+        if meta[..received].iter().any(|meta| meta.stride > HUGE) {
+            self.full_run.store(SHORT_RUN, Relaxed);
+        }
+        Poll::Ready(Ok(received))
     }
 
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
@@ -165,7 +177,7 @@ impl AsyncUdpSocket for Batching {
     }
 
     fn max_transmit_segments(&self) -> usize {
-        self.socket.max_transmit_segments()
+        self.socket.max_transmit_segments().min(self.full_run.load(Relaxed))
     }
 
     /// quinn multiplies its buffers' size by this, and one of `MAX_RECEIVE` holds whatever the kernel has joined.
