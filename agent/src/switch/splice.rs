@@ -7,6 +7,8 @@ use crate::link::{SendHalf, Stream};
 
 /// Chunks taken at once, each a packet's worth.
 const BATCH: usize = 64;
+/// Chunks of this size on average are few enough as they are.
+const LARGE: usize = 16 << 10;
 
 /// Each direction ends by itself, so that what one still holds gets out after the other has failed.
 pub async fn splice(a: Stream, b: Stream) {
@@ -18,7 +20,12 @@ pub async fn splice(a: Stream, b: Stream) {
 async fn copy(mut from: RecvStream, mut to: SendHalf) -> Option<()> {
     let mut chunks = [const { Bytes::new() }; BATCH];
     while let Some(count) = from.read_chunks(&mut chunks).await.ok()? {
-        to.write_chunk(merge(&mut chunks[..count])).await.ok()?;
+        match &mut chunks[..count] {
+            large if large.iter().map(Bytes::len).sum::<usize>() >= count * LARGE => {
+                to.write_all_chunks(large).await.ok()?
+            }
+            small => to.write_chunk(merge(small)).await.ok()?,
+        }
     }
     to.finish();
     Some(())
