@@ -39,9 +39,11 @@ fn a_cost_that_follows_latency_moves_the_path() {
     assert_mentions(&path(), &["left.example"]);
 
     relay.set_delay(150);
-    eventually("the slow side is the dearer", || path().contains("right.example"));
-    let link = row(&site.net.json("link list"), &[("from", "vendor.example"), ("to", "left.example")]);
-    assert!(link["cost"] == 1 && link["latency_cost"].as_u64().unwrap() > 50, "{link}");
+    // The jump in delay makes the link suspect for a moment, which moves the path too.
+    let link = || row(&site.net.json("link list"), &[("from", "vendor.example"), ("to", "left.example")]);
+    eventually("the slow side is the dearer", || link()["latency_cost"].as_u64().unwrap() > 60);
+    eventually("the path has moved", || path().contains("right.example"));
+    assert_eq!(link()["cost"], 1);
 
     site.net.ctl("link set vendor.example left.example --follow-latency=false");
     eventually("the declared cost holds again", || path().contains("left.example"));
